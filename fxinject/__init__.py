@@ -1,0 +1,10 @@
+"""A `torch.compile` backend that runs attention, norms and MLPs on fused Triton kernels.
+
+`torch.compile(model, backend="fxinject")` needs no import; this package adds the reports and typed options.
+"""
+
+from .backend import explain
+from .options import Options
+from .report import Miss, Report, record
+
+__all__ = ["Miss", "Options", "Report", "explain", "record"]

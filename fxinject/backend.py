@@ -1,0 +1,53 @@
+"""The entry point, and how a call of `torch.compile` comes to use the compiler."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from .compiler import Compiler
+from .module import CompiledModule, with_own_frame
+from .options import parse_options
+from .report import Report, combined, record
+from .torch_internals import CompileCall, intercept_compile
+
+_DYNAMO_SETTINGS = {
+    # Past the stock limit of 8, which a few generate() calls reach, new shapes would run unfused.
+    "recompile_limit": 256,
+    # Epsilons and scales belong in formulas; otherwise Dynamo may pass them in as tensors.
+    "specialize_float": True,
+    # Without these, a hook added later or a weight replaced through `.data` goes unnoticed.
+    "skip_nnmodule_hook_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "use_recursive_dict_tags_for_guards": False,
+}
+
+
+def compile_graph(graph: fx.GraphModule, inputs: Sequence[Any], **arguments: Any) -> Callable[..., Any]:
+    """What the name "fxinject" stands for."""
+    return Compiler(parse_options(**arguments))(graph, inputs)
+
+
+def _on_compile(call: CompileCall, target: Any, stock: Callable[[Any], Any]) -> Any:
+    if call.backend is compile_graph:
+        compiler = Compiler(parse_options(**call.backend_arguments))
+    elif isinstance(call.backend, Compiler):
+        compiler = call.backend
+    else:
+        return stock(target)
+    call.adopt(compiler, _DYNAMO_SETTINGS, compiler.tally.after_call)
+    compiled = stock(target)
+    if isinstance(target, torch.nn.Module):
+        return CompiledModule.take_over(compiled, compiler, call.flags)
+    return compiled
+
+
+intercept_compile(_on_compile)
+
+
+def explain(model: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
+    """Compiles and runs one call of `model`, and reports what was fused and what was left."""
+    with record() as reports, torch.no_grad():
+        torch.compile(with_own_frame(model), backend=compile_graph)(*args, **kwargs)
+    return combined(reports)

@@ -1,0 +1,82 @@
+"""Retraces Dynamo's graph at pre-dispatch ATen level, where `linear`, `softmax` and SDPA are still whole."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.traceback import preserve_node_meta
+
+from .passes.autocast import spell_out_casts
+from .passes.mutation import writes_an_input
+from .passes.nodes import is_random, is_size_computation
+from .torch_internals import (
+    ENTER_AUTOCAST,
+    EXIT_AUTOCAST,
+    SET_GRAD_ENABLED,
+    as_fake,
+    autocast_disabled,
+    fake_tensors,
+    is_operator,
+)
+
+
+class CannotCapture(Exception):
+    """The graph does something that the passes cannot account for."""
+
+
+def capture(graph: fx.GraphModule, inputs: Sequence[Any], differentiable: bool) -> tuple[fx.GraphModule, bool]:
+    """An inference graph with the same inputs and outputs, and whether the caller has autocast on."""
+    tensors = [each for each in inputs if isinstance(each, Tensor)]
+    for tensor in tensors:
+        if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided or tensor.is_nested:
+            raise CannotCapture(f"an input is not a plain dense tensor ({type(tensor).__name__})")
+    _check_gradient_modes(graph)
+    fakes = as_fake(inputs)
+    try:
+        with torch.no_grad(), fake_tensors(), preserve_node_meta():
+            captured = make_fx(lambda *args: _Inference(graph).run(*args), pre_dispatch=True)(*fakes)
+    except Exception as error:  # Whatever stops the trace, the original graph still runs.
+        raise CannotCapture(f"retracing failed: {str(error).partition(chr(10))[0]}") from error
+
+    autocast = {tensor.device.type for tensor in tensors if _autocasts(tensor.device.type)}
+    with fake_tensors(), autocast_disabled():
+        spell_out_casts(captured.graph, autocast)
+    for node in list(captured.graph.nodes):
+        if node.target is SET_GRAD_ENABLED:
+            captured.graph.erase_node(node)
+        elif node.op == "call_function" and not (is_operator(node.target) or is_size_computation(node)):
+            raise CannotCapture(f"it calls {getattr(node.target, '__name__', node.target)}")
+    # Gradients come from running the original graph again, which must repeat the first run exactly.
+    if differentiable and any(map(is_random, captured.graph.nodes)):
+        raise CannotCapture("it needs gradients and draws random numbers, as dropout does in training")
+    if differentiable and writes_an_input(captured.graph):
+        raise CannotCapture("it needs gradients and updates an input in place")
+    return captured, bool(autocast)
+
+
+def _autocasts(device_type: str) -> bool:
+    return torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+
+
+def _check_gradient_modes(graph: fx.GraphModule) -> None:
+    """`no_grad` blocks may be dropped from an inference graph; other changes of mode may not."""
+    calls = [node for node in graph.graph.nodes if node.op == "call_function"]
+    modes = [node.args[0] for node in calls if node.target is SET_GRAD_ENABLED]
+    if modes and (modes[-1] != torch.is_grad_enabled() or (any(modes) and not torch.is_grad_enabled())):
+        raise CannotCapture("it turns gradients on, or leaves them switched")
+    targets = [node.target for node in calls]
+    if targets.count(ENTER_AUTOCAST) != targets.count(EXIT_AUTOCAST):
+        raise CannotCapture("it leaves autocast switched")
+
+
+class _Inference(fx.Interpreter):
+    """Runs a graph without its changes of gradient mode."""
+
+    def __init__(self, graph: fx.GraphModule) -> None:
+        super().__init__(graph)
+        self.extra_traceback = False
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        return None if target is SET_GRAD_ENABLED else super().call_function(target, args, kwargs)

@@ -1,0 +1,100 @@
+"""The way of one graph: capture, rewrite, lower."""
+
+import dataclasses
+import logging
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from .capture import CannotCapture, capture
+from .gradients import needs_gradients, with_gradients
+from .options import Options
+from .passes.pipeline import rewrite
+from .report import Miss, Report, combined, publish
+from .torch_internals import aliasing_unchecked, autocast_disabled, compile_with_inductor, fake_tensors
+
+log = logging.getLogger(__name__)
+
+
+class Tally:
+    """The reports of one model's graphs. Some graphs have nothing to fuse; only all of them is news."""
+
+    def __init__(self) -> None:
+        self.reports: list[Report] = []
+        self._settled = False
+
+    def after_call(self) -> None:
+        if self.reports:
+            self.warn_if_nothing_fused()
+
+    def warn_if_nothing_fused(self) -> None:
+        if self._settled:
+            return
+        self._settled = True
+        if not (report := combined(self.reports)).fused:
+            advice = "Results are right, but no attention, norm or MLP runs on fxinject's kernels."
+            warnings.warn(f"fxinject {report}\n{advice}", stacklevel=2)
+
+
+@dataclasses.dataclass(frozen=True)
+class Compiler:
+    """Dynamo reuses a compiled graph for any equal compiler, so all that changes the result is a field."""
+
+    options: Options
+    grows_caches: bool = False
+    """Whether caches may be laid out for growth, because no caller sees them that way."""
+    tally: Tally = dataclasses.field(default_factory=Tally, compare=False, repr=False)
+
+    def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        report = Report()
+        try:
+            compiled = self._fuse(graph, inputs, report)
+        except CannotCapture as obstacle:
+            report.missed.append(Miss("graph", str(obstacle)))
+            compiled = compile_with_inductor(graph, inputs) if self._uses_inductor(inputs) else graph.forward
+        log.info("%s", report)
+        self.tally.reports.append(report)
+        publish(report)
+        return compiled
+
+    def _uses_inductor(self, inputs: Sequence[Any]) -> bool:
+        on_cuda = any(isinstance(each, Tensor) and each.is_cuda for each in inputs)
+        return on_cuda if self.options.inductor is None else self.options.inductor
+
+    def _fuse(self, graph: fx.GraphModule, inputs: Sequence[Any], report: Report) -> Callable[..., Any]:
+        differentiable = needs_gradients(inputs)
+        captured, under_autocast = capture(graph, inputs, differentiable)
+        with torch.no_grad(), autocast_disabled():
+            with fake_tensors():
+                rewrite(captured, report, self.options.disable, self.grows_caches)
+            log.debug("rewritten graph:\n%s", captured.graph)
+            compiled = _lower(captured, inputs) if self._uses_inductor(inputs) else captured.forward
+        if under_autocast:  # The graph now spells its casts out.
+            compiled = _inside(autocast_disabled, compiled)
+        return with_gradients(compiled, graph, inputs) if differentiable else compiled
+
+
+def _inside(context: Callable[[], Any], function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*inputs: Any) -> Any:
+        with context():
+            return function(*inputs)
+
+    return call
+
+
+def _lower(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    # Dynamo's guards have checked the inputs' sizes; checking again costs a tenth of a decode step.
+    compiled = compile_with_inductor(graph, inputs, size_asserts=False, alignment_asserts=False)
+    # A grown cache shares memory with its past. That is safe, as neither is ever written again.
+    next_call = _inside(aliasing_unchecked, compiled)
+
+    def call(*inputs: Any) -> Any:
+        nonlocal next_call
+        results = next_call(*inputs)
+        next_call = compiled
+        return results
+
+    return call

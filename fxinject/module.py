@@ -1,0 +1,84 @@
+"""What `torch.compile` returns for a module. The stock wrapper would run `generate` uncompiled."""
+
+import dataclasses
+import functools
+import inspect
+import itertools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .compiler import Compiler
+from .torch_internals import OptimizedModule, call_without_compiled_form, original_module
+from .transformers_internals import generate_through
+
+_FRAME_NUMBERS = itertools.count()
+
+
+def with_own_frame(target: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that calls `target`, with a code object and a name of its own.
+
+    Dynamo keeps compiled graphs per code object, and what it has seen vary per name. Many models
+    enter through one shared decorator, so they would otherwise spend each other's recompile limit.
+    """
+    target = call_without_compiled_form(target) if isinstance(target, torch.nn.Module) else target
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return target(*args, **kwargs)
+
+    code = call.__code__.replace(co_name=f"call_{next(_FRAME_NUMBERS)}")
+    return types.FunctionType(code, call.__globals__, closure=call.__closure__)
+
+
+@dataclasses.dataclass
+class _Generation:
+    """The compiled calls behind one model's `generate`."""
+
+    compiler: Compiler
+    flags: dict[str, Any]
+    calls: dict[torch.nn.Module, Callable[..., Any]] = dataclasses.field(default_factory=dict)
+
+    def compiled_call(self, module: torch.nn.Module) -> Callable[..., Any]:
+        if module not in self.calls:
+            self.calls[module] = torch.compile(with_own_frame(module), backend=self.compiler, **self.flags)
+        return self.calls[module]
+
+
+class CompiledModule(OptimizedModule):
+    @classmethod
+    def take_over(cls, stock: Any, compiler: Compiler, flags: dict[str, Any]) -> "CompiledModule":
+        model = original_module(stock)
+        stock.__class__ = _named_like(type(model).__name__)
+        forward = torch.compile(with_own_frame(model), backend=compiler, **flags)
+        forward.__signature__ = inspect.signature(model.forward)  # type: ignore[attr-defined]
+        generation = _Generation(dataclasses.replace(compiler, grows_caches=True), flags)
+        vars(stock).update(forward=forward, _generation=generation)
+        return stock
+
+    def __getattr__(self, name: str) -> Any:
+        attribute = super().__getattr__(name)
+        if name != "generate" or not callable(attribute):
+            return attribute
+
+        @functools.wraps(attribute)
+        def generate(*args: Any, **kwargs: Any) -> Any:
+            result = generate_through(self._generation.compiled_call, original_module(self), args, kwargs)
+            self._generation.compiler.tally.warn_if_nothing_fused()
+            return result
+
+        return generate
+
+    def __reduce__(self) -> Any:
+        return _compile_again, (original_module(self), self._generation.compiler.options, self._generation.flags)
+
+
+@functools.cache
+def _named_like(name: str) -> type[CompiledModule]:
+    # A pipeline goes by the class name, and logs an error for one that it does not know.
+    return type(name, (CompiledModule,), {"__module__": __name__})
+
+
+def _compile_again(model: torch.nn.Module, options: Any, flags: dict[str, Any]) -> Any:
+    return torch.compile(model, backend=Compiler(options), **flags)

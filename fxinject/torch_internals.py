@@ -1,0 +1,171 @@
+"""Every use of a private PyTorch name. `tests/test_internals.py` fails clearly when one moves."""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+import torch._dynamo.eval_frame as eval_frame
+from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import TracingContext
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+OptimizedModule = eval_frame.OptimizedModule
+SET_GRAD_ENABLED = torch._C._set_grad_enabled
+ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
+EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
+autocast_disabled = torch._C._DisableAutocast
+real_tensors = _disable_current_modes
+
+# Operators.
+
+
+def is_operator(target: object) -> bool:
+    return isinstance(target, torch._ops.OpOverload)
+
+
+def is_erased(node: fx.Node) -> bool:
+    return node._erased
+
+
+def has_autocast_rule(target: Any, device_type: str) -> bool:
+    key = "AutocastCUDA" if device_type == "cuda" else "AutocastCPU"
+    return torch._C._dispatch_has_kernel_for_dispatch_key(target.name(), key)
+
+
+def arguments(node: fx.Node) -> dict[str, Any]:
+    """An operator call's arguments by name, in the schema's order, with defaults filled in."""
+    parameters = node.target._schema.arguments  # type: ignore[union-attr]
+    given = dict(zip((parameter.name for parameter in parameters), node.args, strict=False)) | node.kwargs
+    return {parameter.name: given.get(parameter.name, parameter.default_value) for parameter in parameters}
+
+
+def written_arguments(node: fx.Node) -> list[fx.Node]:
+    target: Any = node.target
+    if not is_operator(target) or not target._schema.is_mutable:
+        return []
+    written: list[fx.Node] = []
+    for parameter, value in zip(target._schema.arguments, arguments(node).values(), strict=True):
+        if parameter.alias_info is not None and parameter.alias_info.is_write:
+            fx.map_arg(value, written.append)
+    return written
+
+
+# Tracing.
+
+
+@contextlib.contextmanager
+def fake_tensors() -> Iterator[None]:
+    """Enters the fake mode that belongs to the graph being compiled."""
+    mode = TracingContext.get().fake_mode
+    assert mode is not None
+    with mode, enable_python_dispatcher():
+        yield
+
+
+def as_fake(inputs: Sequence[Any]) -> list[Any]:
+    """Fake twins of Dynamo's example inputs, with the symbolic sizes that Dynamo gave them."""
+    context: Any = TracingContext.get()
+
+    def convert(tensor: Tensor) -> Tensor:
+        symbols = context.tensor_to_context.get(tensor)
+        source = symbols and symbols.tensor_source
+        return context.fake_mode.from_tensor(tensor, symbolic_context=symbols, source=source, trace=False)
+
+    return [convert(each) if isinstance(each, Tensor) else each for each in inputs]
+
+
+def compute_size(expression: sympy.Expr, known: dict[sympy.Expr, fx.Proxy]) -> Any:
+    """Adds the nodes that compute a symbolic size from its symbols."""
+    return sympy_interp(PythonReferenceAnalysis, known, expression)
+
+
+def storage_key(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+# Inductor.
+
+
+def compile_with_inductor(graph: fx.GraphModule, inputs: Sequence[Any], **config: Any) -> Callable[..., Any]:
+    from torch._inductor import compile as inductor_compile  # Slow to import, and unused on CPU.
+
+    return inductor_compile(graph, list(inputs), options=config)
+
+
+def aliasing_unchecked() -> contextlib.AbstractContextManager[Any]:
+    """Turns off the check, on a compiled graph's first call, that no result shares an input's storage."""
+    return torch._functorch.config.patch(check_custom_op_aliasing=False)  # type: ignore[attr-defined]
+
+
+# Dynamo.
+
+
+def call_without_compiled_form(module: torch.nn.Module) -> Callable[..., Any]:
+    return module._call_impl
+
+
+def set_compiled_call(module: torch.nn.Module, call: Callable[..., Any]) -> None:
+    """What `Module.compile` does with the call that it compiles."""
+    module._compiled_call_impl = call
+
+
+original_module = operator.attrgetter("_orig_mod")
+
+
+def _with_settings(converter: Any, settings: dict[str, Any]) -> Callable[..., Any]:
+    """Applies Dynamo settings while a frame compiles. That happens under Dynamo's lock, so no other
+    thread or backend sees them, and a call that needs no compile pays nothing."""
+
+    def convert(*args: Any, **kwargs: Any) -> Any:
+        with torch._dynamo.config.patch(settings):  # type: ignore[attr-defined]
+            return converter(*args, **kwargs)
+
+    vars(convert).update(vars(converter), _clone_with_backend=converter._clone_with_backend)
+    return convert
+
+
+class CompileCall(NamedTuple):
+    """One call of `torch.compile`, caught before it wraps its model or function."""
+
+    context: Any
+    wrapper: Any
+
+    @property
+    def backend(self) -> Any:
+        return self.wrapper.compiler_fn
+
+    @property
+    def backend_arguments(self) -> dict[str, Any]:
+        return self.wrapper.kwargs
+
+    @property
+    def flags(self) -> dict[str, Any]:
+        return {"dynamic": self.wrapper.dynamic, "fullgraph": self.context.fullgraph}
+
+    def adopt(self, backend: Any, settings: dict[str, Any], after_each_call: Callable[[], None]) -> None:
+        self.wrapper.compiler_fn, self.wrapper.kwargs = backend, {}
+        callback = self.context.callback
+        callback._torchdynamo_orig_backend = _with_settings(callback._torchdynamo_orig_backend, settings)
+        self.context.enter_exit_hooks.append(lambda: after_each_call)
+
+
+def intercept_compile(handle: Callable[[CompileCall, Any, Callable[[Any], Any]], Any]) -> None:
+    """Routes `torch.compile` through `handle(call, target, stock)`, where `stock(target)` is the usual result.
+
+    PyTorch shows a backend only graphs, never the module, so there is no supported way to reach `generate`.
+    """
+    stock = eval_frame._TorchDynamoContext.__call__
+
+    def intercepted(context: Any, target: Any) -> Any:
+        wrapper = eval_frame.innermost_backend(context.callback)
+        if not isinstance(wrapper, torch._TorchCompileWrapper):
+            return stock(context, target)
+        return handle(CompileCall(context, wrapper), target, lambda target: stock(context, target))
+
+    eval_frame._TorchDynamoContext.__call__ = intercepted  # type: ignore[method-assign, assignment]

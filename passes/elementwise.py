@@ -1,0 +1,164 @@
+"""Lifts elementwise ATen operators into SymPy, and prints the expressions as formulas.
+
+Expressions stay unevaluated. SymPy's identities hold for real numbers, but not for floats that may be
+infinite, so a formula does the model's operations in the model's order.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+from sympy import Basic, Function
+
+from .nodes import aten
+
+(exp, expm1, log, log1p, sqrt, rsqrt, tanh, erf, sigmoid, absolute, where, maximum, minimum) = sympy.symbols(
+    "exp expm1 log log1p sqrt rsqrt tanh erf sigmoid abs where maximum minimum", cls=Function
+)
+_INFIX = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!=", "both": "&", "either": "|"}
+lt, le, gt, ge, eq, ne, both, either = map(Function, _INFIX)
+
+
+def number(given: float) -> Basic:
+    exact = math.isfinite(given) and abs(given) < 2**24 and given == int(given)
+    return sympy.Integer(int(given)) if exact else sympy.Float(float(given))
+
+
+def add(*terms: Any) -> Basic:
+    return sympy.Add(*terms, evaluate=False)
+
+
+def mul(*factors: Any) -> Basic:
+    return sympy.Mul(*factors, evaluate=False)
+
+
+def div(numerator: Any, denominator: Any) -> Basic:
+    return mul(numerator, sympy.Pow(denominator, -1, evaluate=False))
+
+
+def sub(left: Any, right: Any) -> Basic:
+    return add(left, mul(-1, right))
+
+
+def _scaled(x: Basic, factor: Any) -> Basic:
+    return x if factor == 1 else mul(x, factor)
+
+
+def _power(base: Basic, exponent: Basic) -> Basic | None:
+    if base.is_Number:
+        return exp(mul(exponent, math.log(base))) if base > 0 and base != 1 else None
+    if not exponent.is_Number:
+        return None
+    if exponent < 0:
+        positive = _power(base, -exponent)
+        return rsqrt(base) if exponent == -0.5 else positive and div(1, positive)
+    if exponent.is_Integer:
+        return mul(*[base] * exponent) if 1 <= exponent <= 8 else None
+    return sqrt(base) if exponent == 0.5 else exp(mul(log(base), exponent))
+
+
+def _clamp(x: Basic, low: Any = None, high: Any = None) -> Basic:
+    x = x if low is None else maximum(x, low)
+    return x if high is None else minimum(x, high)
+
+
+def _gelu(x: Basic, approximate: str) -> Basic:
+    if approximate == "tanh":  # (1 + tanh(u)) / 2 = sigmoid(2u)
+        return mul(x, sigmoid(mul(add(x, mul(x, x, x, 0.044715)), 2 * math.sqrt(2 / math.pi))))
+    return mul(x, 0.5, add(1, erf(mul(x, math.sqrt(0.5)))))
+
+
+def _softplus(x: Basic, beta: Any = 1, threshold: Any = 20) -> Basic:
+    return where(gt(_scaled(x, beta), threshold), x, div(log1p(exp(_scaled(x, beta))), beta))
+
+
+def _elu(x: Basic, alpha: Any, scale: Any, input_scale: Any) -> Basic:
+    return _scaled(where(gt(x, 0), x, mul(expm1(_scaled(x, input_scale)), alpha)), scale)
+
+
+def _hard_sigmoid(x: Basic) -> Basic:
+    return div(_clamp(add(x, 3), 0, 6), 6)
+
+
+LIFTS: dict[Any, Callable[..., Basic | None]] = {
+    **{
+        getattr(aten, name): Function(name)
+        for name in ("abs", "ceil", "cos", "erf", "exp", "expm1", "floor", "log", "log1p", "rsqrt", "sigmoid")
+    },
+    **{getattr(aten, name): Function(name) for name in ("sin", "sqrt", "tanh", "maximum", "minimum")},
+    **{getattr(aten, name): Function(name) for name in ("lt", "le", "gt", "ge", "eq", "ne")},
+    **dict.fromkeys((aten.__and__, aten.bitwise_and), both),
+    **dict.fromkeys((aten.__or__, aten.bitwise_or), either),
+    **dict.fromkeys((aten.mul, aten.multiply), mul),
+    **dict.fromkeys((aten.clamp, aten.clip, aten.clamp_min, aten.hardtanh), _clamp),
+    **dict.fromkeys((aten.div, aten.true_divide), lambda x, y, rounding=None: None if rounding else div(x, y)),
+    aten.add: lambda x, y, alpha: add(x, _scaled(y, alpha)),
+    aten.sub: lambda x, y, alpha: sub(x, _scaled(y, alpha)),
+    aten.rsub: lambda x, y, alpha: sub(y, _scaled(x, alpha)),
+    aten.addcmul: lambda x, y, z, factor: add(x, _scaled(mul(y, z), factor)),
+    aten.neg: lambda x: mul(-1, x),
+    aten.reciprocal: lambda x: div(1, x),
+    aten.square: lambda x: mul(x, x),
+    aten.pow: _power,
+    aten.erfc: lambda x: sub(1, erf(x)),
+    aten.sign: lambda x: where(gt(x, 0), 1, where(lt(x, 0), -1, 0)),
+    aten.where: where,
+    aten.masked_fill: lambda x, mask, fill: where(mask, fill, x),
+    aten.clamp_max: minimum,
+    aten.relu: lambda x: maximum(x, 0),
+    aten.relu6: lambda x: _clamp(x, 0, 6),
+    aten.leaky_relu: lambda x, slope: where(gt(x, 0), x, mul(x, slope)),
+    aten.threshold: lambda x, threshold, fill: where(le(x, threshold), fill, x),
+    aten.hardshrink: lambda x, limit: where(le(absolute(x), limit), 0, x),
+    aten.softshrink: lambda x, limit: sub(x, _clamp(x, mul(-1, limit), limit)),
+    aten.gelu: _gelu,
+    aten.silu: lambda x: mul(x, sigmoid(x)),
+    aten.mish: lambda x: mul(x, tanh(_softplus(x))),
+    aten.softplus: _softplus,
+    aten.log_sigmoid: lambda x: sub(minimum(x, 0), log1p(exp(mul(-1, absolute(x))))),
+    aten.elu: _elu,
+    aten.celu: lambda x, alpha: _elu(x, alpha, 1, div(1, alpha)),
+    aten.selu: lambda x: _elu(x, 1.6732632423543772, 1.0507009873554805, 1),
+    aten.hardsigmoid: _hard_sigmoid,
+    aten.hardswish: lambda x: mul(x, _hard_sigmoid(x)),
+}
+
+
+def print_formula(expression: Basic, inputs: Sequence[Basic]) -> str:
+    """The formula for `expression`, in which `inputs` are `x0`, `x1`, ... Shared terms are computed once."""
+    names = {symbol: f"x{index}" for index, symbol in enumerate(inputs)}
+    uses: Counter[Basic] = Counter()
+    steps: list[str] = []
+
+    def count_uses(term: Basic) -> None:
+        uses[term] += 1
+        if uses[term] == 1:
+            for argument in term.args:
+                count_uses(argument)
+
+    def printed(term: Basic) -> str:
+        if term in names:
+            return names[term]
+        if term.is_Number:
+            return "(inf - inf)" if term is sympy.nan else repr(float(term))
+        if term.is_Add:
+            text = f"({' + '.join(map(printed, term.args))})"
+        elif term.is_Mul:
+            factors = (f" / {printed(each.base)}" if each.is_Pow else f" * {printed(each)}" for each in term.args[1:])
+            text = f"({printed(term.args[0])}{''.join(factors)})"
+        elif term.is_Pow:
+            text = f"(1.0 / {printed(term.base)})"
+        elif term.name in _INFIX:
+            text = f"({f' {_INFIX[term.name]} '.join(map(printed, term.args))})"
+        else:
+            text = f"{term.name}({', '.join(map(printed, term.args))})"
+        if uses[term] > 1:
+            names[term] = f"t{len(steps)}"
+            steps.append(f"{names[term]} = {text}")
+        return names.get(term, text)
+
+    count_uses(expression)
+    result = printed(expression)
+    return "; ".join([*steps, result])

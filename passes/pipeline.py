@@ -1,0 +1,64 @@
+"""The order of the passes."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
+
+from torch.fx import GraphModule, Node
+
+from ..report import Miss, Report
+from ..torch_internals import is_erased
+from . import attention, linear, neighbours, norm, rotary
+from .canonical import canonicalise
+from .cleanup import clean_up
+from .layout import remember_layouts, restore_layouts
+from .mutation import pin_observable_writes, remove_private_writes
+from .nodes import NearMiss
+from .sizes import compute_sizes, inline_sizes
+
+
+def rewrite(module: GraphModule, report: Report, disabled: Collection[str], grow_caches: bool) -> None:
+    """Rewrites a captured graph in place. Needs the graph's fake mode."""
+    graph = module.graph
+
+    def apply(rule: str, anchors: Iterable[Node], fuse: Callable[[Node], str | None]) -> None:
+        """`fuse` rewrites around an anchor and names what it fused, passes over it, or raises `NearMiss`."""
+        for anchor in anchors if rule not in disabled else ():
+            try:
+                if not is_erased(anchor) and (fused := fuse(anchor)):
+                    report.fused[fused] += 1
+            except NearMiss as miss:
+                report.missed.append(Miss(rule, str(miss), _source_line(anchor)))
+        clean_up(graph)
+
+    inline_sizes(graph)
+    remove_private_writes(graph)
+    pin_observable_writes(graph)
+    layouts = remember_layouts(graph)
+    canonicalise(graph)
+
+    # Earlier rules take nodes that a later rule's chain would otherwise swallow.
+    apply("rotary", rotary.anchors(graph), rotary.fuse)
+    apply("attention", attention.anchors(graph), attention.fuse)
+    apply("norm", norm.anchors(graph), norm.fuse)
+    linear.respell(graph)
+    apply("mlp", linear.anchors(graph), linear.fuse_mlp)
+    apply("linear", linear.anchors(graph), linear.fuse)
+    apply("mlp", linear.unfused_activations(graph), linear.explain_unfused)
+
+    report.fused += Counter(cache=neighbours.fold_caches(graph, grow_caches))
+    neighbours.fold_rotaries(graph)
+    neighbours.merge_siblings(graph)
+    neighbours.fold_norms(graph)
+    neighbours.fold_residuals(graph)
+
+    clean_up(graph)
+    restore_layouts(graph, layouts)
+    compute_sizes(graph)
+    graph.lint()
+    module.recompile()
+
+
+def _source_line(node: Node) -> str:
+    frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    return ":".join(frames[-1]) if frames else ""

@@ -1,0 +1,159 @@
+"""Proves that a softmax sits between two matmuls as attention's does, and lifts what happens to the scores."""
+
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from sympy import Basic
+from torch.fx import Node
+
+from .builder import Builder
+from .chain import Chain, Operand, rounded
+from .elementwise import LIFTS
+from .nodes import (
+    CAST,
+    MATMUL,
+    PERMUTE,
+    RESHAPE,
+    NearMiss,
+    Size,
+    calls,
+    count,
+    dtype,
+    inputs,
+    is_tensor,
+    packet,
+    rank,
+    same,
+    same_shape,
+    shape,
+    source,
+)
+
+PRODUCT = sympy.Symbol("product")
+_Order = tuple[int, ...]
+
+
+class Scores(Chain):
+    """The chain from `queries @ keys`, through views as well.
+
+    Each node has an order: permuted by it, the node is a plain reshape of the product. That says which
+    axis holds the keys even where all sizes are equal.
+    """
+
+    def __init__(self, product: Node) -> None:
+        super().__init__({product: PRODUCT})
+        self.product = product
+        self.orders: dict[Node, _Order] = {product: tuple(range(rank(product)))}
+
+    def follow(self, node: Node) -> Basic | None:
+        order = self.order_of(node)
+        if order is None:
+            return None
+        self.orders[node] = order
+        return self.values[source(node)] if calls(node, PERMUTE, RESHAPE) else self.lift(node)
+
+    def order_of(self, node: Node) -> _Order | None:
+        if calls(node, PERMUTE):
+            x, permutation = inputs(node)
+            return tuple(permutation.index(axis) for axis in self.orders[x])
+        if calls(node, RESHAPE):
+            return tuple(range(rank(node))) if self.is_in_order(source(node)) else None
+        inside = [each for each in node.all_input_nodes if each in self.orders]
+        agree = is_tensor(node) and all(same_shape(shape(each), shape(node)) for each in inside)
+        return self.orders[inside[0]] if agree and len({self.orders[each] for each in inside}) == 1 else None
+
+    def is_in_order(self, node: Node) -> bool:
+        axes = [axis for axis in self.orders[node] if not same(shape(node)[axis], 1)]
+        return axes == sorted(axes)
+
+    def holds_keys(self, node: Node, axis: int) -> bool:
+        inner = self.orders[node][self.orders[node].index(axis) + 1 :]
+        keys = shape(self.product)[-1]
+        is_innermost = same(keys, 1) or all(same(shape(node)[each], 1) for each in inner)
+        return is_innermost and same(shape(node)[axis], keys)
+
+    def in_frame(self, b: Builder, operand: Operand, frame: tuple[Size, ...]) -> Node:
+        """An operand, arranged to broadcast against the product reshaped to `frame`."""
+        order = self.orders[operand.reader]
+        ordered = b.permute(b.with_rank(operand.tensor(b), len(order)), order)
+        return b.regroup(ordered, [shape(operand.reader)[axis] for axis in order], frame)
+
+
+class SpelledOut(NamedTuple):
+    scores: Scores
+    expression: Basic
+    mixing: Node
+    """The matmul of the weights with the values."""
+
+
+def _products_behind(node: Node) -> list[Node]:
+    """The matmuls that the scores may come from."""
+    found, seen, pending = [], set(), [node]
+    while pending:
+        each = pending.pop(0)
+        if each in seen or not is_tensor(each) or not same(count(shape(each)), count(shape(node))):
+            continue
+        seen.add(each)
+        if calls(each, MATMUL):
+            found.append(each)
+        elif packet(each) is not None and not calls(each, torch.ops.aten.linear.default) and len(seen) < 64:
+            pending += each.all_input_nodes
+    return [each for each in found if all(rank(side) > 1 for side in inputs(each))]
+
+
+def match(softmax: Node) -> SpelledOut | None:
+    """None if this is no attention at all, such as a softmax over classes."""
+    first_miss: Any = None
+    for product in _products_behind(source(softmax)):
+        try:
+            return _match(product, softmax)
+        except NearMiss as miss:
+            first_miss = first_miss or miss
+    if first_miss and _reaches_a_matmul(softmax):
+        raise first_miss
+    return None
+
+
+def _reaches_a_matmul(node: Node, steps: int = 6) -> bool:
+    return steps > 0 and any(calls(user, MATMUL) or _reaches_a_matmul(user, steps - 1) for user in node.users)
+
+
+def _match(product: Node, softmax: Node) -> SpelledOut:
+    scores, (logits, axis, _) = Scores(product), inputs(softmax)
+    ends = scores.grow(lambda node: scores.follow(node) if node < softmax else None)
+    if logits not in scores.values:
+        blocker = min(user for each in scores.values for user in each.users if user not in scores.values)
+        known = packet(blocker) in LIFTS or calls(blocker, RESHAPE)
+        raise NearMiss(f"the scores pass through {blocker.target}" + (" in a way no formula can hold" * known))
+    if logits not in (product, *ends) or len(logits.users) > 1:
+        raise NearMiss("the scores have another user")
+    if not scores.holds_keys(logits, axis):
+        raise NearMiss("the softmax is not over the keys")
+
+    weights = softmax
+    scores.orders[softmax] = scores.orders[logits]
+    while True:
+        if len(weights.users) != 1:
+            raise NearMiss("the attention weights have another user, as with output_attentions")
+        (user,) = weights.users
+        if calls(user, MATMUL):
+            break
+        is_float_cast = calls(user, CAST) and dtype(user).is_floating_point
+        if not (is_float_cast or calls(user, PERMUTE, RESHAPE)) or (order := scores.order_of(user)) is None:
+            raise NearMiss(f"the attention weights pass through {user.target}")
+        weights, scores.orders[user] = user, order
+    left, values = inputs(user)
+    rows_kept = scores.is_in_order(weights) and same_shape(shape(weights)[-2:], shape(product)[-2:])
+    if left is not weights or values is weights or rank(values) < 2 or not rows_kept:
+        raise NearMiss("the second matmul does not sum over the keys")
+    if not same_shape(shape(user)[:-1], shape(weights)[:-1]):
+        raise NearMiss("the values have batch axes that the weights lack")
+
+    # Float16 holds a mask's -65504 plus a score only coarsely, which decides what a fully masked row gets.
+    expression, last = scores.values[logits], logits
+    while calls(last, CAST, RESHAPE, PERMUTE):
+        last = source(last)
+    if dtype(last) == torch.float16 and scores.used_operands(expression):
+        expression = rounded(expression, torch.float16)
+    return SpelledOut(scores, expression, user)

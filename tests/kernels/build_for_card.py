@@ -1,0 +1,82 @@
+"""Builds the kernels that typical and extreme calls would launch on a card, without that card.
+
+    python -m tests.kernels.build_for_card H100 bfloat16
+
+Prints one JSON line a kernel. It is a program because Triton cannot both interpret and compile in one process.
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import torch
+from triton.backends.compiler import GPUTarget
+from triton.runtime import driver
+
+from fxinject.triton_kernels import attention_kernel, linear_kernel, norm_kernel, plan, rotary_kernel
+from fxinject.triton_kernels.card import KNOWN_CARDS
+
+NORM = "(x0 - x1) * rsqrt(x2 + 1e-05) * x3"
+
+
+def linear(dtype, height, width, depth, gated=False, transposed=False):
+    def empty(*shape):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    weight = empty(depth, width).T if transposed else empty(width, depth)
+    if gated:
+        weights, operands, epilogue = [weight] * 2, [empty(height, width)], "maximum(tanh(x0), 0.0) * x1 + x2"
+    else:
+        weights, operands, epilogue = [weight, weight[:256], weight[:256]], [], ""
+    biases = [empty(len(each)) for each in weights]
+    linear_kernel.launch(empty(height, depth), weights, biases, operands, epilogue, dtype, [empty(depth)], NORM, True, True)
+
+
+def attention(dtype, queries, past_length, size):
+    def empty(heads, length, dtype=dtype, size=size):
+        return torch.empty((1, heads, length, size), dtype=dtype, device="meta")
+
+    length = queries + past_length
+    operands = [empty(1, queries, torch.bool, length), empty(8, queries, torch.float32, length)]
+    tables, past = [empty(1, queries)] * 2, [empty(2, past_length)] * 2 if past_length else []
+    q, k = empty(8, queries), empty(2, queries)
+    score = "where(x1, x0 * 0.125 + x2, -inf)"
+    attention_kernel.launch(q, k, k, operands, score, False, True, tables, tables, size, False, past, "copy")
+
+
+def make_calls(half):
+    x = torch.empty((1, 4, 8, 80), dtype=half, device="meta")
+    rotary_kernel.launch(x, x[..., :16], x[..., :16], 32, True)
+    norm_kernel.launch(x[0, 0], x[0, 0], [x[0, 0, 0]], NORM, True, half)
+    linear(half, 1, 4096, 4096, gated=True)
+    linear(half, 1, 768, 768, transposed=True)
+    linear(half, 8, 4096, 4096, gated=True)
+    linear(half, 128, 4096, 4096)
+    linear(half, 4096, 4096, 4096, gated=True)
+    linear(torch.float32, 8, 4096, 4096, gated=True)
+    linear(torch.float32, 4096, 4096, 4096)
+    attention(half, 1, 2047, 128)
+    attention(half, 1, 127, 256)
+    attention(half, 512, 0, 128)
+    attention(half, 512, 0, 256)
+    attention(torch.float32, 512, 0, 256)
+
+
+def pretend_to_have(card):
+    def build(planned, tensors, addresses, device):
+        for launch in planned.launches:
+            built = launch.kernel.warmup(*launch.bind(tensors), grid=(1,), **launch.options)
+            facts = {"kernel": built.name, "shared": built.metadata.shared, "mma": "mma" in built.asm["ptx"]}
+            print(json.dumps(facts), flush=True)
+
+    target = GPUTarget("cuda", card.capability, 32)
+    driver.set_active(
+        SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
+    )
+    plan.card_of = linear_kernel.card_of = lambda _: card
+    plan._launch_all = build
+
+
+if __name__ == "__main__":
+    pretend_to_have(KNOWN_CARDS[sys.argv[1]])
+    make_calls(getattr(torch, sys.argv[2]))

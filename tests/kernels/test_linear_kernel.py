@@ -1,0 +1,74 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fxinject.triton_kernels import linear, linear_kernel
+from tests.kernels.strategies import assert_kernel_matches_reference, broadcasts, sizes, tensors
+from tests.support import DEVICE, DTYPES, needs_gpu
+
+# The number of weights and operands that each takes.
+EPILOGUES = {
+    "": (3, 0),
+    "x0 + x1": (1, 1),
+    "x0 * 0.5 * (1.0 + erf(x0 * 0.7071067811865476))": (1, 0),
+    "t0 = x0 * sigmoid(x0); t0 * x1 + x2": (2, 1),
+}
+PROLOGUES = {"": False, "(x0 - x1) * rsqrt(x2 + 1e-05) * x3 + 0.25": True, "x0 * rsqrt(x2 + 1e-06) / x3": False}
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("heights", [(1,), (5, 2, 16, 0), (17, 131)], ids=["one row", "few rows", "many rows"])
+@given(data=st.data(), depth=sizes(64, 13, 96, 521), epilogue=sizes(*EPILOGUES), prologue=sizes(*PROLOGUES))
+def test_linear_matches_reference(dtype, heights, data, depth, epilogue, prologue):
+    height, (count, operand_count) = data.draw(sizes(*heights)), EPILOGUES[epilogue]
+    width = sizes(16, 1, 7, 37)
+    widths = [data.draw(width)] * count if epilogue else data.draw(st.lists(width, min_size=1, max_size=count))
+    x = data.draw(tensors((height, depth), dtype))
+    weights = [data.draw(tensors((each, depth), dtype, scale=depth**-0.5)) for each in widths]
+    biases = [data.draw(st.none() | tensors((each,), dtype)) for each in widths]
+    operands = [data.draw(broadcasts((height, widths[0]), dtype)) for _ in range(operand_count)]
+    gains = [data.draw(tensors((depth,), dtype, scale=0.1, offset=1.0))] if prologue else []
+    keep = bool(prologue) and data.draw(st.booleans())
+    arguments = (x, weights, biases, operands, epilogue, dtype, gains, prologue, PROLOGUES[prologue], keep)
+    assert_kernel_matches_reference(linear_kernel, linear, *arguments)
+
+
+def plain(x, weight):
+    return x, [weight], [], [], "", x.dtype, [], "", False, False
+
+
+@pytest.mark.parametrize("depth", [4099, 0])
+def test_one_row_of_any_length(depth):
+    x, weight = torch.randn(1, depth, device=DEVICE), torch.randn(5, depth, device=DEVICE)
+    assert_kernel_matches_reference(linear_kernel, linear, *plain(x, weight))
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("shape", [(1, 300_007, 64), (1, 4096, 14336), (9, 4099, 4096), (2053, 4099, 1024)], ids=str)
+def test_large_shapes(dtype, shape):
+    height, width, depth = shape
+    x, weight = (torch.randn(rows, depth, device=DEVICE, dtype=dtype) for rows in (height, width))
+    arguments = (x, [weight, weight.flip(0)], [], [], "x0 * sigmoid(x0) * x1 * 0.001", dtype)
+    assert_kernel_matches_reference(linear_kernel, linear, *arguments, [], "x0 * rsqrt(x2) * 0.1", False, True)
+    assert_kernel_matches_reference(linear_kernel, linear, *plain(x, weight))
+
+
+@needs_gpu
+@pytest.mark.parametrize("height", [1, 40])
+def test_offsets_past_two_to_the_31(height):
+    weight = torch.empty(2**31 + 2**21, device=DEVICE, dtype=torch.float16).as_strided((33, 64), (2**26, 1))
+    x = torch.randn(height, 64, device=DEVICE, dtype=torch.float16)
+    (result,) = linear_kernel.launch(*plain(x, weight.normal_()))
+    torch.testing.assert_close(result, x @ weight.contiguous().T, atol=2e-2, rtol=2e-3)
+
+
+@needs_gpu
+def test_tf32_follows_the_pytorch_setting():
+    x, weight = torch.randn(64, 512, device=DEVICE), torch.randn(64, 512, device=DEVICE)
+    errors = {}
+    for precision in ("high", "highest"):
+        torch.set_float32_matmul_precision(precision)
+        errors[precision] = (linear_kernel.launch(*plain(x, weight))[0] - x.double() @ weight.double().T).abs().max()
+    assert errors["highest"] < 2e-4 < 5e-3 < errors["high"]

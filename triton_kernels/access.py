@@ -1,0 +1,56 @@
+"""Loads, stores and products that all kernels share.
+
+A view is the tuple `(pointer, stride, stride, ...)`, with None for the stride of a broadcast axis.
+`index` holds an index or a block of indices for each axis, and `limits` a size, or None where the
+index is known to be in range.
+"""
+
+import triton
+import triton.language as tl
+
+# Triton's interpreter multiplies bfloat16 blocks as if they were integers.
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def locate(view: tl.tuple, index: tl.tuple, limits: tl.tuple) -> tl.tuple:
+    pointer = view[0]
+    inside = tl.full((), True, tl.int1)
+    for axis in tl.static_range(len(index)):
+        if view[axis + 1] is not None:
+            pointer += index[axis].to(tl.int64) * view[axis + 1]
+            if limits[axis] is not None:
+                inside &= index[axis] < limits[axis]
+    return pointer, inside
+
+
+@triton.jit
+def load(view: tl.tuple, index: tl.tuple, limits: tl.tuple, EVICTION: tl.constexpr = "") -> tl.tensor:
+    pointer, inside = locate(view, index, limits)
+    return tl.load(pointer, inside, other=0, eviction_policy=EVICTION)
+
+
+@triton.jit
+def store(view: tl.tuple, index: tl.tuple, limits: tl.tuple, value: tl.tensor) -> None:
+    pointer, inside = locate(view, index, limits)
+    tl.store(pointer, value, inside)
+
+
+@triton.jit
+def apply_formula(
+    FORMULA: tl.constexpr, inputs: tl.tuple, operands: tl.tuple, index: tl.tuple, limits: tl.tuple
+) -> tl.tensor:
+    """Evaluates a formula on `inputs` followed by the operands' values at `index`."""
+    for number in tl.static_range(len(operands)):
+        value = load(operands[number], index, limits)
+        if operands[number][0].dtype.element_ty != tl.int1:
+            value = value.to(tl.float32)
+        inputs = inputs + (value,)  # noqa: RUF005 (Triton has no starred expressions)
+    return tl.broadcast_to(FORMULA(inputs).to(tl.float32), inputs[0].shape)
+
+
+@triton.jit
+def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    if _INTERPRETED:
+        left, right = left.to(tl.float32), right.to(tl.float32)
+    return tl.dot(left, right, total, input_precision=PRECISION)

@@ -1,0 +1,107 @@
+"""`fxinject::attention`: rotary embedding, the cache append and attention, on [batch, heads, length, size].
+
+    keys   = cat([past[0], rotary(k, *k_tables)], 2)
+    values = cat([past[1], v], 2)
+    scores = score(rotary(q, *q_tables) @ keys.mT, *operands)
+    result = softmax(scores, -1) @ values
+
+Each key head serves a run of consecutive query heads. `causal` hides keys whose index is above the
+query's. A row whose scores are all -inf gives zeros if `zero_empty_rows`, as SDPA does, and NaN if not,
+as a softmax does. `past` and the tables may be empty. With `cache` set to "copy" or "grow" (see
+`cache.py`), the operator returns `[result, keys, values]`; with "none", `[result]`.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from . import rotary
+from .cache import growing_strides, make_room
+from .formula import evaluate, widened
+from .registry import define_operator
+
+LARGEST_HEAD = 256
+RESULT_ORDER = (0, 2, 1, 3)
+"""The result's axes in memory: heads side by side, as the projection that follows reads them."""
+
+_MOST_SCORES_AT_ONCE = 2**24
+
+
+def _appended(past: Tensor | None, new: Tensor, grows: bool) -> Tensor:
+    cache, holds_past = make_room(past, new, grows)
+    past_length = cache.shape[2] - new.shape[2]
+    if past is not None and not holds_past:
+        cache[:, :, :past_length] = past
+    cache[:, :, past_length:] = new
+    return cache
+
+
+def _empty_result(q: Tensor, v: Tensor) -> Tensor:
+    shape = (*q.shape[:3], v.shape[3])
+    return torch.empty_permuted(shape, RESULT_ORDER, dtype=q.dtype, device=q.device)
+
+
+def reference(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    operands: list[Tensor],
+    score: str,
+    causal: bool,
+    zero_empty_rows: bool,
+    q_tables: list[Tensor],
+    k_tables: list[Tensor],
+    rotary_width: int,
+    interleaved: bool,
+    past: list[Tensor],
+    cache: str,
+) -> list[Tensor]:
+    if q_tables:
+        q = rotary.reference(q, q_tables[0], q_tables[1], rotary_width, interleaved)
+    if k_tables:
+        k = rotary.reference(k, k_tables[0], k_tables[1], rotary_width, interleaved)
+    if cache != "none":
+        k = _appended(past[0] if past else None, k, cache == "grow")
+        v = _appended(past[1] if past else None, v, cache == "grow")
+
+    batch, heads, queries, _ = q.shape
+    key_heads, length = k.shape[1:3]
+    keys, values, result = widened(k), widened(v), _empty_result(q, v)
+    step = max(1, _MOST_SCORES_AT_ONCE // max(1, batch * heads * length))
+    for start in range(0, queries, step):
+        rows = slice(start, start + step)
+        count = min(step, queries - start)
+        grouped = (batch, key_heads, heads // key_heads * count)
+        products = widened(q[:, :, rows]).reshape(*grouped, q.shape[3]) @ keys.mT
+        parts = [operand if operand.shape[2] == 1 else operand[:, :, rows] for operand in operands]
+        scores = evaluate(score, products.view(batch, heads, count, length), *parts)
+        if causal:
+            hidden = scores.new_ones((count, length), dtype=torch.bool).triu(start + 1)
+            scores = scores.masked_fill(hidden, -math.inf)
+        weights = scores.softmax(-1)
+        if zero_empty_rows:
+            weights = weights.masked_fill(scores.isneginf().all(-1, keepdim=True), 0)
+        result[:, :, rows] = (weights.reshape(*grouped, length) @ values).view(batch, heads, count, v.shape[3])
+    return [result] if cache == "none" else [result, k, v]
+
+
+def _fake(q: Tensor, k: Tensor, v: Tensor, *settings: object) -> list[Tensor]:
+    *_, past, cache = settings
+    assert isinstance(past, list)
+    results = [_empty_result(q, v)]
+    for number, new in enumerate([] if cache == "none" else [k, v]):
+        length = new.shape[2] + (past[number].shape[2] if past else 0)
+        shape = (*new.shape[:2], length, new.shape[3])
+        grown = cache == "grow"
+        results.append(new.new_empty_strided(shape, growing_strides(shape)) if grown else new.new_empty(shape))
+    return results
+
+
+attention = define_operator(
+    "attention(Tensor q, Tensor k, Tensor v, Tensor[] operands, str score, bool causal, bool zero_empty_rows,"
+    " Tensor[] q_tables, Tensor[] k_tables, int rotary_width, bool interleaved, Tensor[] past, str cache)"
+    " -> Tensor[]",
+    reference,
+    _fake,
+)

@@ -1,0 +1,271 @@
+"""The Triton side of `fxinject::attention`: flash attention, split along the keys when queries are few.
+
+A program serves one key head. Its rows are (query position, query head) pairs, so that the heads of a
+group read their keys once, and even a single query fills part of a tensor-core tile.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .access import apply_formula, dot, load, store
+from .attention import LARGEST_HEAD, RESULT_ORDER
+from .cache import make_room
+from .card import dot_precision
+from .formula_kernel import triton_function
+from .plan import Plan, Slot, run
+from .rotary_kernel import fill_cache, load_rotated, plan_fill, table_arguments
+from .tiles import attention_tile, keys_per_split, lanes_for
+
+
+@triton.jit
+def _rescale(peak: tl.tensor, candidate: tl.tensor) -> tl.tuple:
+    """One step of an online softmax: the new peak, what to subtract from scores, and the old sums' factor."""
+    new_peak = tl.maximum(peak, candidate)
+    shift = tl.where(new_peak == -float("inf"), 0.0, new_peak)
+    return new_peak, shift, tl.exp(peak - shift)
+
+
+@triton.jit
+def _normalise(mixed: tl.tensor, mass: tl.tensor, ZERO_EMPTY_ROWS: tl.constexpr) -> tl.tensor:
+    if ZERO_EMPTY_ROWS:
+        mass = tl.where(mass == 0, 1.0, mass)
+    return mixed / mass
+
+
+@triton.jit(do_not_specialize=["key_heads", "queries", "past_length", "splits", "split_length"])
+def fxinject_attention(
+    q: tl.tuple,
+    keys: tl.tuple,
+    values: tl.tuple,
+    operands: tl.tuple,
+    q_tables: tl.tuple,
+    k_tables: tl.tuple,
+    new: tl.tuple,
+    past: tl.tuple,
+    result: tl.tuple,
+    statistics: tl.tuple,
+    key_heads: tl.tensor,
+    queries: tl.tensor,
+    length: tl.tensor,
+    past_length: tl.tensor,
+    splits: tl.tensor,
+    split_length: tl.tensor,
+    GROUP: tl.constexpr,
+    SIZES: tl.constexpr,
+    LANES: tl.constexpr,
+    SCORE: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    ZERO_EMPTY_ROWS: tl.constexpr,
+    Q_ROTATION: tl.constexpr,
+    K_ROTATION: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    row_blocks = tl.cdiv(queries * GROUP, ROWS)
+    rest, row_block = tl.program_id(0) // row_blocks, tl.program_id(0) % row_blocks
+    sequence, split = rest // splits, rest % splits
+    batch, key_head = sequence // key_heads, sequence % key_heads
+    rows = row_block * ROWS + tl.arange(0, ROWS)[:, None]
+    head, position = key_head * GROUP + rows % GROUP, rows // GROUP
+    key_lanes, value_lanes = tl.arange(0, LANES[0]), tl.arange(0, LANES[1])[None, :]
+    start = split * split_length * STEP
+    stop = tl.minimum(start + split_length * STEP, length)
+
+    index = (batch, head, position, key_lanes[None, :])
+    query = load_rotated(q, q_tables, index, (None, None, queries, SIZES[0]), Q_ROTATION)
+    # With one block of rows, no other program reads these positions, so this one may write them first.
+    if new[0] is not None:
+        fill_cache(
+            keys, past[0], new[0], k_tables, batch, key_head, start, stop, past_length, SIZES[0], LANES[0], K_ROTATION
+        )
+        if new[1] is not None:
+            fill_cache(values, past[1], new[1], (), batch, key_head, start, stop, past_length, SIZES[1], LANES[1], ())
+        tl.debug_barrier()
+
+    if CAUSAL:
+        stop = tl.minimum(stop, (row_block * ROWS + ROWS - 1) // GROUP + 1)
+    peak = tl.full((ROWS, 1), -float("inf"), tl.float32)
+    mass = tl.zeros((ROWS, 1), tl.float32)
+    mixed = tl.zeros((ROWS, LANES[1]), tl.float32)
+    for first in range(start, stop, STEP):
+        columns = first + tl.arange(0, STEP)
+        key = load(keys, (batch, key_head, columns[None, :], key_lanes[:, None]), (None, None, length, SIZES[0]))
+        products = dot(query, key, tl.zeros((ROWS, STEP), tl.float32), PRECISION)
+        where = (batch, head, position, columns[None, :])
+        scores = apply_formula(SCORE, (products,), operands, where, (None, None, queries, length))
+        visible = columns[None, :] < length
+        if CAUSAL:
+            visible &= columns[None, :] <= position
+        scores = tl.where(visible, scores, -float("inf"))
+        peak, shift, factor = _rescale(peak, tl.max(scores, 1, keep_dims=True))
+        weights = tl.exp(scores - shift)
+        mass = mass * factor + tl.sum(weights, 1, keep_dims=True)
+        value = load(values, (batch, key_head, columns[:, None], value_lanes), (None, None, length, SIZES[1]))
+        mixed = dot(weights.to(value.dtype), value, mixed * factor, PRECISION)
+
+    if statistics is None:
+        mixed = _normalise(mixed, mass, ZERO_EMPTY_ROWS)
+    else:
+        batch = batch * splits + split
+        store(statistics[0], (batch, head, position), (None, None, queries), peak)
+        store(statistics[1], (batch, head, position), (None, None, queries), mass)
+    store(result, (batch, head, position, value_lanes), (None, None, queries, SIZES[1]), mixed)
+
+
+@triton.jit(do_not_specialize=["heads", "queries", "splits"])
+def fxinject_attention_merge(
+    parts: tl.tuple,
+    statistics: tl.tuple,
+    result: tl.tuple,
+    heads: tl.tensor,
+    queries: tl.tensor,
+    splits: tl.tensor,
+    SIZE: tl.constexpr,
+    LANES: tl.constexpr,
+    ZERO_EMPTY_ROWS: tl.constexpr,
+) -> None:
+    sequence, position = tl.program_id(0) // queries, tl.program_id(0) % queries
+    batch, head = sequence // heads, sequence % heads
+    lanes, end = tl.arange(0, LANES)[None, :], (batch + 1) * splits
+    peak, mass = tl.full((1, 1), -float("inf"), tl.float32), tl.zeros((1, 1), tl.float32)
+    mixed = tl.zeros((1, LANES), tl.float32)
+    for first in range(batch * splits, end, 32):
+        part = first + tl.arange(0, 32)[:, None]
+        peaks = tl.where(part < end, load(statistics[0], (part, head, position), (end, None, None)), -float("inf"))
+        peak, shift, factor = _rescale(peak, tl.max(peaks, 0, keep_dims=True))
+        weights = tl.exp(peaks - shift)
+        masses = load(statistics[1], (part, head, position), (end, None, None))
+        mass = mass * factor + tl.sum(weights * masses, 0, keep_dims=True)
+        sums = load(parts, (part, head, position, lanes), (end, None, None, SIZE))
+        mixed = mixed * factor + tl.sum(weights * sums, 0, keep_dims=True)
+    store(result, (batch, head, position, lanes), (None, None, None, SIZE), _normalise(mixed, mass, ZERO_EMPTY_ROWS))
+
+
+def plan_attention(
+    plan: Plan,
+    inputs: list[Slot],
+    operands: list[Slot],
+    q_tables: list[Slot],
+    k_tables: list[Slot],
+    caches: list[Slot],
+    past: list[Slot],
+    score: str,
+    causal: bool,
+    zero_empty_rows: bool,
+    rotary_width: int,
+    interleaved: bool,
+    precision: str,
+) -> None:
+    """`caches` are filled from `past`, where that is given, and from the new keys and values."""
+    q, k, v = inputs
+    batch, heads, queries, key_size = q.shape
+    key_heads, sizes = k.shape[1], (key_size, v.shape[3])
+    if heads % key_heads or max(sizes) > LARGEST_HEAD:
+        raise ValueError(f"cannot attend with queries {q.shape}, keys {k.shape} and values {v.shape}")
+    if k_tables and not caches:
+        caches = [plan.empty(k.shape, k.dtype)]
+    keys, values = (*caches, *(k, v)[len(caches) :])
+    length, group = keys.shape[2], heads // key_heads
+    past_length = length - k.shape[2]
+    shape = (batch, heads, queries, sizes[1])
+    result = plan.empty(shape, q.dtype, RESULT_ORDER)
+    plan.results = [result]
+
+    operand_bytes = sum(operand.dtype.itemsize for operand in operands)
+    tile = attention_tile(plan.card, queries * group, *sizes, q.dtype.itemsize, operand_bytes)
+    row_blocks = triton.cdiv(queries * group, tile.rows)
+    pending: list[tuple[Slot, Slot | None]] = list(zip((k, v)[: len(caches)], past or (None, None), strict=False))
+    if row_blocks != 1 or k.shape[2] > tile.rows or not length:
+        for cache, (new, old), tables in zip(caches, pending, (k_tables, []), strict=False):
+            plan_fill(plan, cache, old, new, tables, rotary_width, interleaved)
+        pending, k_tables = [], []
+    new_views = [new.view(batch, key_heads, k.shape[2], size) for (new, _), size in zip(pending, sizes, strict=False)]
+    past_views = [old and old.view(batch, key_heads, past_length, new.shape[3]) for new, old in pending]
+
+    programs = batch * key_heads * row_blocks
+    steps = keys_per_split(plan.card, programs, length, tile.step) // tile.step
+    splits = max(1, triton.cdiv(length, steps * tile.step))
+    target, statistics = result, None
+    if splits > 1:
+        target = plan.empty((batch * splits, *shape[1:]), torch.float32)
+        statistics = [plan.empty(target.shape[:3], torch.float32).view(*target.shape[:3]) for _ in range(2)]
+    q_views, q_rotation = table_arguments(q, q_tables, rotary_width, interleaved)
+    k_views, k_rotation = table_arguments(k, k_tables, rotary_width, interleaved)
+    plan.launch(
+        fxinject_attention,
+        programs * splits,
+        tile.warps,
+        tile.stages,
+        q=q.view(*q.shape),
+        keys=keys.view(batch, key_heads, length, sizes[0]),
+        values=values.view(batch, key_heads, length, sizes[1]),
+        operands=[operand.broadcast(batch, heads, queries, length) for operand in operands],
+        q_tables=q_views,
+        k_tables=k_views,
+        new=[*new_views, None, None][:2],
+        past=[*past_views, None, None][:2],
+        result=target.view(*target.shape),
+        statistics=statistics,
+        key_heads=key_heads,
+        queries=queries,
+        length=length,
+        past_length=past_length,
+        splits=splits,
+        split_length=steps,
+        GROUP=group,
+        SIZES=sizes,
+        LANES=tuple(map(lanes_for, sizes)),
+        SCORE=triton_function(score),
+        CAUSAL=causal,
+        ZERO_EMPTY_ROWS=zero_empty_rows,
+        Q_ROTATION=q_rotation,
+        K_ROTATION=k_rotation,
+        PRECISION=precision,
+        ROWS=tile.rows,
+        STEP=tile.step,
+    )
+    if statistics:
+        plan.launch(
+            fxinject_attention_merge,
+            batch * heads * queries,
+            warps=4,
+            parts=target.view(*target.shape),
+            statistics=statistics,
+            result=result.view(*shape),
+            heads=heads,
+            queries=queries,
+            splits=splits,
+            SIZE=sizes[1],
+            LANES=lanes_for(sizes[1]),
+            ZERO_EMPTY_ROWS=zero_empty_rows,
+        )
+
+
+def launch(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    operands: list[Tensor],
+    score: str,
+    causal: bool,
+    zero_empty_rows: bool,
+    q_tables: list[Tensor],
+    k_tables: list[Tensor],
+    rotary_width: int,
+    interleaved: bool,
+    past: list[Tensor],
+    cache: str,
+) -> list[Tensor]:
+    caches = []
+    if cache != "none":
+        keys, holds_past_keys = make_room(past[0] if past else None, k, cache == "grow")
+        values, holds_past_values = make_room(past[1] if past else None, v, cache == "grow")
+        caches = [keys, values]
+        if holds_past_keys and holds_past_values:
+            past = []
+    groups = ((q, k, v), operands, q_tables, k_tables, caches, past)
+    settings = (score, causal, zero_empty_rows, rotary_width, interleaved, dot_precision(q.dtype))
+    return run(plan_attention, groups, *settings) + caches

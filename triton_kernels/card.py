@@ -1,0 +1,42 @@
+"""What the tile heuristics need to know about a GPU."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Card:
+    capability: int
+    processors: int
+    shared_memory: int
+    """The most bytes that one program may use."""
+
+    @property
+    def has_tensor_cores(self) -> bool:
+        """As far as Triton is concerned: it emits no tensor-core instructions below sm_80."""
+        return self.capability >= 80
+
+
+KNOWN_CARDS = {
+    "T4": Card(75, 40, 64 * 1024),
+    "A100": Card(80, 108, 163 * 1024),
+    "L4": Card(89, 58, 99 * 1024),
+    "H100": Card(90, 132, 227 * 1024),
+}
+
+
+@functools.cache
+def card_of(device_index: int) -> Card:
+    if device_index < 0:  # Triton's interpreter, on CPU tensors.
+        return KNOWN_CARDS["H100"]
+    properties = torch.cuda.get_device_properties(device_index)
+    capability = 10 * properties.major + properties.minor
+    return Card(capability, properties.multi_processor_count, properties.shared_memory_per_block_optin)
+
+
+def dot_precision(dtype: torch.dtype) -> str:
+    """Triton multiplies float32 as TF32 unless told otherwise; PyTorch's setting decides."""
+    allowed = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return "tf32" if allowed else "ieee"

@@ -1,0 +1,223 @@
+"""The Triton side of `fxinject::linear`."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .access import apply_formula, dot, load, store
+from .card import card_of, dot_precision
+from .formula_kernel import triton_function
+from .linear import reference
+from .norm_kernel import plan_norm, row_moments, store_normed_rows
+from .plan import Plan, Slot, run
+from .tiles import FEW_ROWS, linear_tile, norm_tile
+
+
+@triton.jit
+def _find_section(block: tl.tensor, weights: tl.tuple, WIDTHS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+    """Which of the side-by-side products a block of columns lies in, and where in it."""
+    pointer, row_stride, depth_stride = weights[0]
+    section, offset, width = tl.full((), 0, tl.int32), tl.full((), 0, tl.int32), WIDTHS[0]
+    for number in tl.static_range(1, len(WIDTHS)):
+        blocks = (WIDTHS[number - 1] + COLUMNS - 1) // COLUMNS
+        beyond = (section == number - 1) & (block >= blocks)
+        block = tl.where(beyond, block - blocks, block)
+        offset = tl.where(beyond, offset + WIDTHS[number - 1], offset)
+        section = tl.where(beyond, number, section)
+        width = tl.where(beyond, WIDTHS[number], width)
+        pointer = tl.where(beyond, weights[number][0], pointer)
+        row_stride = tl.where(beyond, weights[number][1], row_stride)
+        depth_stride = tl.where(beyond, weights[number][2], depth_stride)
+    return (pointer, row_stride, depth_stride), section, block * COLUMNS, offset, width
+
+
+@triton.jit
+def _load_input(
+    x: tl.tuple,
+    norm_operands: tl.tuple,
+    moments: tl.tuple,
+    index: tl.tuple,
+    limits: tl.tuple,
+    PROLOGUE: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    value = load(x, index, limits)
+    if PROLOGUE is not None:
+        inputs = (value.to(tl.float32), moments[0], moments[1])
+        normed = apply_formula(PROLOGUE, inputs, norm_operands, index, limits)
+        # The formula need not be finite past the end of a row, and NaN times zero is NaN.
+        value = tl.where(index[1] < limits[1], normed, 0.0).to(DTYPE)
+    return value
+
+
+@triton.jit
+def _add_bias(product: tl.tensor, bias: tl.tuple, columns: tl.tensor, width: tl.tensor) -> tl.tensor:
+    if bias is not None:
+        product += load(bias, (columns,), (width,)).to(tl.float32)
+    return product
+
+
+@triton.jit(do_not_specialize=["height"])
+def fxinject_linear(
+    x: tl.tuple,
+    weights: tl.tuple,
+    biases: tl.tuple,
+    operands: tl.tuple,
+    norm_operands: tl.tuple,
+    result: tl.tuple,
+    normed: tl.tuple,
+    height: tl.tensor,
+    WIDTHS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    ACROSS: tl.constexpr,
+    PROLOGUE: tl.constexpr,
+    CENTRED: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+    NORM_BLOCK: tl.constexpr,
+) -> None:
+    GATED: tl.constexpr = len(weights) > len(WIDTHS)
+    DTYPE: tl.constexpr = weights[0][0].dtype.element_ty
+    row_block, block = 0, tl.program_id(0)
+    if ROWS > 1:
+        # Programs run through bands of 8 row blocks, so that a band's inputs stay in L2.
+        band, within = block // (8 * ACROSS), block % (8 * ACROSS)
+        band_height = tl.minimum(tl.cdiv(height, ROWS) - 8 * band, 8)
+        row_block, block = 8 * band + within % band_height, within // band_height
+    rows = row_block * ROWS + tl.arange(0, ROWS)[:, None]
+    weight, section, first_column, offset, width = _find_section(block, weights, WIDTHS, COLUMNS)
+    columns = first_column + tl.arange(0, COLUMNS)
+    lanes = tl.arange(0, STEP)
+    x_limits, weight_limits = (height, DEPTH), (width, DEPTH)
+
+    if ROWS == 1:
+        # The first weights are asked for early, so that they arrive while the norm is reduced.
+        tile = load(weight, (columns[:, None], lanes[None, :]), weight_limits, "evict_first")
+        if GATED:
+            up_tile = load(weights[1], (columns[:, None], lanes[None, :]), weight_limits, "evict_first")
+    moments = ()
+    if PROLOGUE is not None:
+        moments = row_moments(x, None, rows, x_limits, CENTRED, NORM_BLOCK)
+
+    if ROWS == 1:
+        # One row is bound by memory alone. Plain multiply-adds allow tiles narrow enough to fill the card.
+        sums, up_sums = tl.zeros((COLUMNS, STEP), tl.float32), tl.zeros((COLUMNS, STEP), tl.float32)
+        for start in tl.static_range(0, DEPTH, STEP):
+            depth = start + lanes[None, :]
+            if start > 0:
+                tile = load(weight, (columns[:, None], depth), weight_limits, "evict_first")
+                if GATED:
+                    up_tile = load(weights[1], (columns[:, None], depth), weight_limits, "evict_first")
+            row = _load_input(x, norm_operands, moments, (rows, depth), x_limits, PROLOGUE, DTYPE)
+            sums += tile.to(tl.float32) * row.to(tl.float32)
+            if GATED:
+                up_sums += up_tile.to(tl.float32) * row.to(tl.float32)
+        product, up = tl.sum(sums, 1)[None, :], tl.sum(up_sums, 1)[None, :]
+    else:
+        product, up = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
+        for start in range(0, DEPTH, STEP):
+            depth = start + lanes
+            left = _load_input(x, norm_operands, moments, (rows, depth[None, :]), x_limits, PROLOGUE, DTYPE)
+            where = (columns[None, :], depth[:, None])
+            product = dot(left, load(weight, where, weight_limits), product, PRECISION)
+            if GATED:
+                up = dot(left, load(weights[1], where, weight_limits), up, PRECISION)
+
+    columns = columns[None, :]
+    for number in tl.static_range(len(WIDTHS)):
+        product = _add_bias(product, biases[number], columns, tl.where(section == number, width, 0))
+    if EPILOGUE is not None:
+        products = (product,)
+        if GATED:
+            products = (product, _add_bias(up, biases[1], columns, width))
+        product = apply_formula(EPILOGUE, products, operands, (rows, columns), (height, width))
+    store(result, (rows, offset + columns), (height, offset + width), product)
+    if normed is not None:  # noqa: SIM102 (only the outer condition is known at compile time)
+        if block == 0:
+            store_normed_rows(x, None, norm_operands, normed, None, rows, x_limits, moments, PROLOGUE, NORM_BLOCK)
+
+
+def plan_linear(
+    plan: Plan,
+    inputs: list[Slot],
+    weights: list[Slot],
+    biases: list[Slot],
+    operands: list[Slot],
+    norm_operands: list[Slot],
+    has_bias: tuple[bool, ...],
+    epilogue: str,
+    dtype: torch.dtype,
+    prologue: str,
+    centred: bool,
+    keep_normed: bool,
+    precision: str,
+) -> None:
+    (x,) = inputs
+    height, depth = x.shape
+    kept = []
+    if prologue and height > FEW_ROWS:
+        # Every block of columns would repeat the norm, which is only free for a few rows.
+        plan_norm(plan, [x], norm_operands, prologue, centred, weights[0].dtype)
+        (x,) = kept = plan.results
+        prologue, norm_operands = "", []
+    normed = plan.empty(x.shape, weights[0].dtype) if prologue and keep_normed else None
+
+    gated = bool(epilogue) and len(weights) == 2
+    widths = tuple(weight.shape[0] for weight in (weights[:1] if gated else weights))
+    sizes = widths * 2 if gated else widths
+    shape = (height, sum(widths))
+    result = plan.empty(shape, dtype)
+    tile = linear_tile(plan.card, *shape, depth, weights[0].dtype.itemsize, gated, weights[0].strides[1] == 1)
+    across = sum(triton.cdiv(width, tile.columns) for width in widths)
+    given = iter(biases)
+    present = zip(has_bias or (False,) * len(weights), sizes, strict=True)
+    plan.launch(
+        fxinject_linear,
+        triton.cdiv(height, tile.rows) * across,
+        tile.warps,
+        tile.stages,
+        x=x.view(height, depth),
+        weights=[weight.view(size, depth) for weight, size in zip(weights, sizes, strict=True)],
+        biases=[next(given).view(size) if there else None for there, size in present],
+        operands=[operand.broadcast(*shape) for operand in operands],
+        norm_operands=[operand.broadcast(height, depth) for operand in norm_operands],
+        result=result.view(*shape),
+        normed=normed and normed.view(height, depth),
+        height=height,
+        WIDTHS=widths,
+        DEPTH=depth,
+        ACROSS=across,
+        PROLOGUE=triton_function(prologue),
+        CENTRED=centred and bool(prologue),
+        EPILOGUE=triton_function(epilogue),
+        PRECISION=precision,
+        ROWS=tile.rows,
+        COLUMNS=tile.columns,
+        STEP=tile.step,
+        NORM_BLOCK=max(16, norm_tile(depth).columns // tile.rows),
+    )
+    plan.results = [result, *([normed] if normed else kept if keep_normed else [])]
+
+
+def launch(
+    x: Tensor,
+    weights: list[Tensor],
+    biases: list[Tensor | None],
+    operands: list[Tensor],
+    epilogue: str,
+    dtype: torch.dtype,
+    norm_operands: list[Tensor],
+    prologue: str,
+    centred: bool,
+    keep_normed: bool,
+) -> list[Tensor]:
+    if x.shape[0] > FEW_ROWS and not card_of(x.get_device()).has_tensor_cores:  # cuBLAS does use them.
+        return reference(x, weights, biases, operands, epilogue, dtype, norm_operands, prologue, centred, keep_normed)
+    groups = ((x,), weights, [bias for bias in biases if bias is not None], operands, norm_operands)
+    has_bias = tuple([bias is not None for bias in biases])
+    precision = dot_precision(weights[0].dtype)
+    return run(plan_linear, groups, has_bias, epilogue, dtype, prologue, centred, keep_normed, precision)

@@ -1,0 +1,28 @@
+"""Registers an operator under `fxinject::`, with Triton behind it on CUDA and PyTorch elsewhere."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+# The plain library interface: `custom_op` would double the host time of each call.
+_LIBRARY = torch.library.Library("fxinject", "DEF")
+
+
+def define_operator(schema: str, reference: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Defines an inference operator. On CUDA it calls `launch` in the module `<name>_kernel`."""
+    name = _LIBRARY.define(schema, tags=(torch.Tag.flexible_layout,))
+    launch = None
+
+    def on_cuda(*args: Any) -> Any:
+        nonlocal launch
+        if launch is None:  # Imported late, since Triton does not exist on every platform.
+            launch = importlib.import_module(f"{__package__}.{name}_kernel").launch
+        return launch(*args)
+
+    _LIBRARY.impl(name, on_cuda, "CUDA")
+    _LIBRARY.impl(name, reference, "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"fxinject::{name}", fake, lib=_LIBRARY)
+    return getattr(torch.ops.fxinject, name).default
