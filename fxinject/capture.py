@@ -11,6 +11,7 @@ from torch.fx.traceback import preserve_node_meta
 from .passes.autocast import spell_out_casts
 from .passes.mutation import writes_an_input
 from .passes.nodes import is_random, is_size_computation
+from .report import first_line
 from .torch_internals import (
     ENTER_AUTOCAST,
     EXIT_AUTOCAST,
@@ -38,7 +39,7 @@ def capture(graph: fx.GraphModule, inputs: Sequence[Any], differentiable: bool) 
         with torch.no_grad(), fake_tensors(), preserve_node_meta():
             captured = make_fx(lambda *args: _Inference(graph).run(*args), pre_dispatch=True)(*fakes)
     except Exception as error:  # Whatever stops the trace, the original graph still runs.
-        raise CannotCapture(f"retracing failed: {str(error).partition(chr(10))[0]}") from error
+        raise CannotCapture(f"retracing failed: {first_line(error)}") from error
 
     autocast = {tensor.device.type for tensor in tensors if _autocasts(tensor.device.type)}
     with fake_tensors(), autocast_disabled():

@@ -13,8 +13,8 @@ from .capture import CannotCapture, capture
 from .gradients import needs_gradients, with_gradients
 from .options import Options
 from .passes.pipeline import rewrite
-from .report import Miss, Report, combined, publish
-from .torch_internals import aliasing_unchecked, autocast_disabled, compile_with_inductor, fake_tensors
+from .report import Miss, Report, combined, first_line, publish
+from .torch_internals import InductorFailure, autocast_disabled, compile_with_inductor, fake_tensors
 
 log = logging.getLogger(__name__)
 
@@ -54,15 +54,16 @@ class Compiler:
             compiled = self._fuse(graph, inputs, report)
         except CannotCapture as obstacle:
             report.missed.append(Miss("graph", str(obstacle)))
-            compiled = compile_with_inductor(graph, inputs) if self._uses_inductor(inputs) else graph.forward
+            compiled = self._lower(graph, inputs, report)
         log.info("%s", report)
         self.tally.reports.append(report)
         publish(report)
         return compiled
 
-    def _uses_inductor(self, inputs: Sequence[Any]) -> bool:
+    def _lower(self, graph: fx.GraphModule, inputs: Sequence[Any], report: Report) -> Callable[..., Any]:
         on_cuda = any(isinstance(each, Tensor) and each.is_cuda for each in inputs)
-        return on_cuda if self.options.inductor is None else self.options.inductor
+        wanted = on_cuda if self.options.inductor is None else self.options.inductor
+        return _through_inductor(graph, inputs, report) if wanted else graph.forward
 
     def _fuse(self, graph: fx.GraphModule, inputs: Sequence[Any], report: Report) -> Callable[..., Any]:
         differentiable = needs_gradients(inputs)
@@ -71,30 +72,26 @@ class Compiler:
             with fake_tensors():
                 rewrite(captured, report, self.options.disable, self.grows_caches)
             log.debug("rewritten graph:\n%s", captured.graph)
-            compiled = _lower(captured, inputs) if self._uses_inductor(inputs) else captured.forward
+            compiled = self._lower(captured, inputs, report)
         if under_autocast:  # The graph now spells its casts out.
-            compiled = _inside(autocast_disabled, compiled)
+            compiled = _without_autocast(compiled)
         return with_gradients(compiled, graph, inputs) if differentiable else compiled
 
 
-def _inside(context: Callable[[], Any], function: Callable[..., Any]) -> Callable[..., Any]:
+def _without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*inputs: Any) -> Any:
-        with context():
+        with autocast_disabled():
             return function(*inputs)
 
     return call
 
 
-def _lower(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    # Dynamo's guards have checked the inputs' sizes; checking again costs a tenth of a decode step.
-    compiled = compile_with_inductor(graph, inputs, size_asserts=False, alignment_asserts=False)
-    # A grown cache shares memory with its past. That is safe, as neither is ever written again.
-    next_call = _inside(aliasing_unchecked, compiled)
-
-    def call(*inputs: Any) -> Any:
-        nonlocal next_call
-        results = next_call(*inputs)
-        next_call = compiled
-        return results
-
-    return call
+def _through_inductor(graph: fx.GraphModule, inputs: Sequence[Any], report: Report) -> Callable[..., Any]:
+    try:
+        # Dynamo's guards have checked the inputs' sizes, and the operators take any alignment.
+        return compile_with_inductor(graph, inputs, size_asserts=False, alignment_asserts=False)
+    except InductorFailure as error:
+        reason = f"Inductor failed, so what no rule matched runs eagerly: {first_line(error)}"
+        report.missed.append(Miss("graph", reason))
+        warnings.warn(f"fxinject: {reason}", stacklevel=2)
+        return graph.forward

@@ -32,6 +32,10 @@ class Report:
         return f"fused {counts or 'nothing'}" + "".join(misses)
 
 
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
 def combined(reports: list[Report]) -> Report:
     fused: Counter[str] = sum((report.fused for report in reports), Counter())
     return Report(fused, [miss for report in reports for miss in report.missed])

@@ -1,9 +1,9 @@
 """Every use of a private PyTorch name. `tests/test_internals.py` fails clearly when one moves."""
 
 import contextlib
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
 import sympy
 import torch
@@ -11,16 +11,34 @@ import torch._dynamo.eval_frame as eval_frame
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import TracingContext
+from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
+from torch._inductor.exc import InductorError, OperatorIssue
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 OptimizedModule = eval_frame.OptimizedModule
+InductorFailure = InductorError
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
 EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
 autocast_disabled = torch._C._DisableAutocast
 real_tensors = _disable_current_modes
+
+# Cheap forms of what each launch does. Inductor's generated code uses the same ones.
+
+profiler_range = torch._C._profiler._RecordFunctionFast
+restrided = torch._C._dynamo.guards._reinterpret_tensor
+empty_strided_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda
+empty_strided_on_cpu = torch._C._dynamo.guards._empty_strided_cpu
+current_gpu = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)  # CPU builds lack it.
+
+
+def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A test of whether other tensors have the same sizes, strides, dtypes and devices as these."""
+    guards: Any = torch._C._dynamo.guards.TensorGuards
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
 
 # Operators.
 
@@ -93,14 +111,22 @@ def storage_key(tensor: Tensor) -> int:
 
 
 def compile_with_inductor(graph: fx.GraphModule, inputs: Sequence[Any], **config: Any) -> Callable[..., Any]:
-    from torch._inductor import compile as inductor_compile  # Slow to import, and unused on CPU.
+    # On meeting an operator that it has no lowering for, Inductor words a log line that prints the arguments
+    # recursively. Behind a run of fused operators with residuals, that takes time exponential in the layers.
+    with mock.patch.object(OperatorIssue, "operator_str", staticmethod(lambda target, *_: str(target))):
+        return torch._inductor.compile(graph, list(inputs), options=config)
 
-    return inductor_compile(graph, list(inputs), options=config)
 
+def call_directly_from_inductor(operator: Any, function: Callable[..., Any]) -> None:
+    """Makes Inductor's generated code call `function` in place of `operator`, saving the dispatcher's 5 us."""
+    operator.overloadpacket.direct = function
+    name = f"torch.ops.{operator.overloadpacket}"
 
-def aliasing_unchecked() -> contextlib.AbstractContextManager[Any]:
-    """Turns off the check, on a compiled graph's first call, that no result shares an input's storage."""
-    return torch._functorch.config.patch(check_custom_op_aliasing=False)  # type: ignore[attr-defined]
+    def write_call(node: Any, write_line: Callable[[str], None]) -> None:
+        given = ", ".join([*node.codegen_args(), *node.codegen_kwargs()])
+        write_line(f"{node.get_name()} = {name}.direct({given})")
+
+    CUSTOM_EXTERN_KERNEL_CODEGEN[f"{name}.default"] = CustomCodegen(python=write_call)
 
 
 # Dynamo.
@@ -115,7 +141,8 @@ def set_compiled_call(module: torch.nn.Module, call: Callable[..., Any]) -> None
     module._compiled_call_impl = call
 
 
-original_module = operator.attrgetter("_orig_mod")
+def original_module(compiled: Any) -> torch.nn.Module:
+    return compiled._orig_mod
 
 
 def _with_settings(converter: Any, settings: dict[str, Any]) -> Callable[..., Any]:

@@ -1,8 +1,8 @@
 """Loads, stores and products that all kernels share.
 
-A view is the tuple `(pointer, stride, stride, ...)`, with None for the stride of a broadcast axis.
-`index` holds an index or a block of indices for each axis, and `limits` a size, or None where the
-index is known to be in range.
+A view is the tuple `(pointer, stride, stride, ...)`, with `ABSENT` for the stride of a broadcast axis.
+`index` holds an index or a block of indices for each axis, and `limits` the sizes of the last axes.
+The indices before those are known to be in range.
 """
 
 import triton
@@ -11,23 +11,31 @@ import triton.language as tl
 # Triton's interpreter multiplies bfloat16 blocks as if they were integers.
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
+ABSENT = tl.constexpr(0)
+"""Stands for None inside a tuple, where Triton 3.6 cannot hold None. A missing view is `(ABSENT,)`."""
+
+
+@triton.constexpr_function
+def is_present(item: object) -> bool:
+    return not (isinstance(item, int) and item == 0)
+
 
 @triton.jit
 def locate(view: tl.tuple, index: tl.tuple, limits: tl.tuple) -> tl.tuple:
     pointer = view[0]
     inside = tl.full((), True, tl.int1)
     for axis in tl.static_range(len(index)):
-        if view[axis + 1] is not None:
+        if is_present(view[axis + 1]):
             pointer += index[axis].to(tl.int64) * view[axis + 1]
-            if limits[axis] is not None:
-                inside &= index[axis] < limits[axis]
+            if axis >= len(index) - len(limits):
+                inside &= index[axis] < limits[axis - len(index) + len(limits)]
     return pointer, inside
 
 
 @triton.jit
-def load(view: tl.tuple, index: tl.tuple, limits: tl.tuple, EVICTION: tl.constexpr = "") -> tl.tensor:
+def load(view: tl.tuple, index: tl.tuple, limits: tl.tuple, ONCE: tl.constexpr = False) -> tl.tensor:
     pointer, inside = locate(view, index, limits)
-    return tl.load(pointer, inside, other=0, eviction_policy=EVICTION)
+    return tl.load(pointer, inside, other=0, eviction_policy="evict_first" if ONCE else "")
 
 
 @triton.jit

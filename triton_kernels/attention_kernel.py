@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .access import apply_formula, dot, load, store
+from .access import apply_formula, dot, is_present, load, store
 from .attention import LARGEST_HEAD, RESULT_ORDER
 from .cache import make_room
 from .card import dot_precision
@@ -53,8 +53,10 @@ def fxinject_attention(
     splits: tl.tensor,
     split_length: tl.tensor,
     GROUP: tl.constexpr,
-    SIZES: tl.constexpr,
-    LANES: tl.constexpr,
+    KEY_SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    KEY_LANES: tl.constexpr,
+    VALUE_LANES: tl.constexpr,
     SCORE: tl.constexpr,
     CAUSAL: tl.constexpr,
     ZERO_EMPTY_ROWS: tl.constexpr,
@@ -70,32 +72,32 @@ def fxinject_attention(
     batch, key_head = sequence // key_heads, sequence % key_heads
     rows = row_block * ROWS + tl.arange(0, ROWS)[:, None]
     head, position = key_head * GROUP + rows % GROUP, rows // GROUP
-    key_lanes, value_lanes = tl.arange(0, LANES[0]), tl.arange(0, LANES[1])[None, :]
+    key_lanes, value_lanes = tl.arange(0, KEY_LANES), tl.arange(0, VALUE_LANES)[None, :]
     start = split * split_length * STEP
     stop = tl.minimum(start + split_length * STEP, length)
 
     index = (batch, head, position, key_lanes[None, :])
-    query = load_rotated(q, q_tables, index, (None, None, queries, SIZES[0]), Q_ROTATION)
+    query = load_rotated(q, q_tables, index, (queries, KEY_SIZE), Q_ROTATION)
     # With one block of rows, no other program reads these positions, so this one may write them first.
-    if new[0] is not None:
+    if is_present(new[0][0]):
         fill_cache(
-            keys, past[0], new[0], k_tables, batch, key_head, start, stop, past_length, SIZES[0], LANES[0], K_ROTATION
+            keys, past[0], new[0], k_tables, batch, key_head, start, stop, past_length, KEY_SIZE, KEY_LANES, K_ROTATION
         )
-        if new[1] is not None:
-            fill_cache(values, past[1], new[1], (), batch, key_head, start, stop, past_length, SIZES[1], LANES[1], ())
+        if is_present(new[1][0]):
+            fill_cache(values, past[1], new[1], (), batch, key_head, start, stop, past_length, VALUE_SIZE, VALUE_LANES, ())
         tl.debug_barrier()
 
     if CAUSAL:
         stop = tl.minimum(stop, (row_block * ROWS + ROWS - 1) // GROUP + 1)
     peak = tl.full((ROWS, 1), -float("inf"), tl.float32)
     mass = tl.zeros((ROWS, 1), tl.float32)
-    mixed = tl.zeros((ROWS, LANES[1]), tl.float32)
+    mixed = tl.zeros((ROWS, VALUE_LANES), tl.float32)
     for first in range(start, stop, STEP):
         columns = first + tl.arange(0, STEP)
-        key = load(keys, (batch, key_head, columns[None, :], key_lanes[:, None]), (None, None, length, SIZES[0]))
+        key = load(keys, (batch, key_head, columns[None, :], key_lanes[:, None]), (length, KEY_SIZE))
         products = dot(query, key, tl.zeros((ROWS, STEP), tl.float32), PRECISION)
         where = (batch, head, position, columns[None, :])
-        scores = apply_formula(SCORE, (products,), operands, where, (None, None, queries, length))
+        scores = apply_formula(SCORE, (products,), operands, where, (queries, length))
         visible = columns[None, :] < length
         if CAUSAL:
             visible &= columns[None, :] <= position
@@ -103,16 +105,16 @@ def fxinject_attention(
         peak, shift, factor = _rescale(peak, tl.max(scores, 1, keep_dims=True))
         weights = tl.exp(scores - shift)
         mass = mass * factor + tl.sum(weights, 1, keep_dims=True)
-        value = load(values, (batch, key_head, columns[:, None], value_lanes), (None, None, length, SIZES[1]))
+        value = load(values, (batch, key_head, columns[:, None], value_lanes), (length, VALUE_SIZE))
         mixed = dot(weights.to(value.dtype), value, mixed * factor, PRECISION)
 
     if statistics is None:
         mixed = _normalise(mixed, mass, ZERO_EMPTY_ROWS)
     else:
         batch = batch * splits + split
-        store(statistics[0], (batch, head, position), (None, None, queries), peak)
-        store(statistics[1], (batch, head, position), (None, None, queries), mass)
-    store(result, (batch, head, position, value_lanes), (None, None, queries, SIZES[1]), mixed)
+        store(statistics[0], (batch, head, position), (queries,), peak)
+        store(statistics[1], (batch, head, position), (queries,), mass)
+    store(result, (batch, head, position, value_lanes), (queries, VALUE_SIZE), mixed)
 
 
 @triton.jit(do_not_specialize=["heads", "queries", "splits"])
@@ -134,14 +136,14 @@ def fxinject_attention_merge(
     mixed = tl.zeros((1, LANES), tl.float32)
     for first in range(batch * splits, end, 32):
         part = first + tl.arange(0, 32)[:, None]
-        peaks = tl.where(part < end, load(statistics[0], (part, head, position), (end, None, None)), -float("inf"))
+        peaks = tl.where(part < end, load(statistics[0], (part, head, position), (end, heads, queries)), -float("inf"))
         peak, shift, factor = _rescale(peak, tl.max(peaks, 0, keep_dims=True))
         weights = tl.exp(peaks - shift)
-        masses = load(statistics[1], (part, head, position), (end, None, None))
+        masses = load(statistics[1], (part, head, position), (end, heads, queries))
         mass = mass * factor + tl.sum(weights * masses, 0, keep_dims=True)
-        sums = load(parts, (part, head, position, lanes), (end, None, None, SIZE))
+        sums = load(parts, (part, head, position, lanes), (end, heads, queries, SIZE))
         mixed = mixed * factor + tl.sum(weights * sums, 0, keep_dims=True)
-    store(result, (batch, head, position, lanes), (None, None, None, SIZE), _normalise(mixed, mass, ZERO_EMPTY_ROWS))
+    store(result, (batch, head, position, lanes), (SIZE,), _normalise(mixed, mass, ZERO_EMPTY_ROWS))
 
 
 def plan_attention(
@@ -216,8 +218,10 @@ def plan_attention(
         splits=splits,
         split_length=steps,
         GROUP=group,
-        SIZES=sizes,
-        LANES=tuple(map(lanes_for, sizes)),
+        KEY_SIZE=sizes[0],
+        VALUE_SIZE=sizes[1],
+        KEY_LANES=lanes_for(sizes[0]),
+        VALUE_LANES=lanes_for(sizes[1]),
         SCORE=triton_function(score),
         CAUSAL=causal,
         ZERO_EMPTY_ROWS=zero_empty_rows,

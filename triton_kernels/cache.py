@@ -10,6 +10,8 @@ that ends there is extended in place. Any other is copied, so no tensor's values
 
 from torch import Tensor
 
+from ..torch_internals import restrided
+
 _LEAST_SPARE_BYTES = 128 * 1024
 
 
@@ -42,9 +44,9 @@ def make_room(past: Tensor | None, new: Tensor, grows: bool) -> tuple[Tensor, bo
             if not fits:  # Resizing frees the old memory at once, although the caller still holds `past`.
                 storage.resize_(_with_spare(end))
             storage.written_bytes = end  # type: ignore[attr-defined]
-            return past.detach().as_strided_(shape, strides), True
+            return restrided(past, shape, strides, 0), True
     end = shape[2] * position_bytes
-    cache = new.new_empty(_with_spare(end) // new.itemsize).as_strided_(shape, strides)
+    cache = restrided(new.new_empty(_with_spare(end) // new.itemsize), shape, strides, 0)
     cache.untyped_storage().written_bytes = end  # type: ignore[attr-defined]
     return cache, past is None
 

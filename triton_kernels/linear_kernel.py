@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .access import apply_formula, dot, load, store
+from .access import apply_formula, dot, is_present, load, store
 from .card import card_of, dot_precision
 from .formula_kernel import triton_function
 from .linear import reference
@@ -53,7 +53,7 @@ def _load_input(
 
 @triton.jit
 def _add_bias(product: tl.tensor, bias: tl.tuple, columns: tl.tensor, width: tl.tensor) -> tl.tensor:
-    if bias is not None:
+    if is_present(bias[0]):
         product += load(bias, (columns,), (width,)).to(tl.float32)
     return product
 
@@ -96,9 +96,9 @@ def fxinject_linear(
 
     if ROWS == 1:
         # The first weights are asked for early, so that they arrive while the norm is reduced.
-        tile = load(weight, (columns[:, None], lanes[None, :]), weight_limits, "evict_first")
+        tile = load(weight, (columns[:, None], lanes[None, :]), weight_limits, ONCE=True)
         if GATED:
-            up_tile = load(weights[1], (columns[:, None], lanes[None, :]), weight_limits, "evict_first")
+            up_tile = load(weights[1], (columns[:, None], lanes[None, :]), weight_limits, ONCE=True)
     moments = ()
     if PROLOGUE is not None:
         moments = row_moments(x, None, rows, x_limits, CENTRED, NORM_BLOCK)
@@ -109,9 +109,9 @@ def fxinject_linear(
         for start in tl.static_range(0, DEPTH, STEP):
             depth = start + lanes[None, :]
             if start > 0:
-                tile = load(weight, (columns[:, None], depth), weight_limits, "evict_first")
+                tile = load(weight, (columns[:, None], depth), weight_limits, ONCE=True)
                 if GATED:
-                    up_tile = load(weights[1], (columns[:, None], depth), weight_limits, "evict_first")
+                    up_tile = load(weights[1], (columns[:, None], depth), weight_limits, ONCE=True)
             row = _load_input(x, norm_operands, moments, (rows, depth), x_limits, PROLOGUE, DTYPE)
             sums += tile.to(tl.float32) * row.to(tl.float32)
             if GATED:

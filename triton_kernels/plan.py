@@ -5,6 +5,8 @@ every call would cost several times what the launch itself does.
 """
 
 import functools
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,14 +15,16 @@ import torch
 from torch import Tensor
 from triton.runtime import driver
 
-from .card import Card, card_of
+from ..torch_internals import current_gpu, empty_strided_on_cpu, empty_strided_on_current_gpu, layout_check
+from .access import ABSENT
+from .card import card_of
 
 
 class View(NamedTuple):
     """A kernel argument that arrives as `(pointer, stride, stride, ...)`; see `access.py`."""
 
     slot: int
-    strides: tuple[int | None, ...]
+    strides: tuple[Any, ...]
 
 
 @dataclass(frozen=True)
@@ -46,41 +50,47 @@ class Slot:
         if missing < 0 or any(own not in (1, size) for own, size in zip(self.shape, shape[missing:], strict=True)):
             raise ValueError(f"expected a tensor that broadcasts to {shape}, got {self.shape}")
         strides = (0,) * missing + self.view(*self.shape).strides
-        return View(self.position, tuple(stride or None for stride in strides))
+        return View(self.position, tuple(stride or ABSENT for stride in strides))
+
+
+@functools.cache
+def _binder(source: str) -> Callable[[Sequence[Any], Sequence[Any]], tuple[Any, ...]]:
+    return eval(f"lambda pointers, constants: {source}")
 
 
 class Launch:
     def __init__(self, kernel: Any, programs: int, arguments: dict[str, Any], options: dict[str, int]):
         self.kernel, self.programs, self.options = kernel, programs, options
-        self._arguments = [arguments[name] for name in kernel.arg_names]
-        numbered = list(enumerate(self._arguments))
-        self._views = [(place, *value) for place, value in numbered if isinstance(value, View)]
-        self._lists = [(place, value) for place, value in numbered if isinstance(value, list)]
-        self._compiled: Any = None
+        self._constants: list[Any] = []
+        self._binder = _binder(f"({', '.join(self._source(arguments[name]) for name in kernel.arg_names)})")
+        self._launcher: Callable[..., None] | None = None
 
-    def bind(self, pointers: Sequence[Any]) -> list[Any]:
+    def _source(self, argument: Any) -> str:
+        """An expression for an argument. A list becomes a tuple, in which None is a missing view."""
+        if isinstance(argument, View):
+            return f"(pointers[{argument.slot}], {''.join(f'{self._source(each)}, ' for each in argument.strides)})"
+        if isinstance(argument, list):
+            return f"({''.join(f'{self._source(each or (ABSENT,))}, ' for each in argument)})"
+        self._constants.append(argument)
+        return f"constants[{len(self._constants) - 1}]"
+
+    def bind(self, pointers: Sequence[Any]) -> tuple[Any, ...]:
         """The kernel's arguments, given a tensor or an address for each slot."""
-        arguments = self._arguments.copy()
-        for place, slot, strides in self._views:
-            arguments[place] = (pointers[slot], *strides)
-        for place, views in self._lists:
-            arguments[place] = tuple([view and (pointers[view[0]], *view[1]) for view in views])
-        return arguments
+        return self._binder(pointers, self._constants)
 
     def run(self, tensors: list[Tensor], addresses: list[int], stream: int) -> None:
-        compiled = self._compiled
-        if compiled is None:
-            self._compiled = self.kernel[(self.programs,)](*self.bind(tensors), **self.options)
-        else:
-            handles = (stream, compiled.function, compiled.packed_metadata)
-            compiled.run(self.programs, 1, 1, *handles, None, None, None, *self.bind(addresses))
+        if self._launcher:
+            self._launcher(self.programs, 1, 1, stream, *self._handles, *self._binder(addresses, self._constants))
+        elif compiled := self.kernel[(self.programs,)](*self.bind(tensors), **self.options):
+            self._handles = (compiled.function, compiled.packed_metadata, None, None, None)
+            self._launcher = compiled.run
 
 
 class Plan:
     """Planners fill one in through `empty` and `launch`, and set `results`."""
 
-    def __init__(self, card: Card, inputs: int) -> None:
-        self.card = card
+    def __init__(self, device: int, inputs: int) -> None:
+        self.device, self.card = device, card_of(device)
         self.buffers: list[Slot] = []
         self.launches: list[Launch] = []
         self.results: list[Slot] = []
@@ -100,6 +110,14 @@ class Plan:
             options = {"num_warps": warps, "num_stages": stages}
             self.launches.append(Launch(kernel, programs, arguments, options))
 
+    def run(self, tensors: list[Tensor], addresses: list[int], allocate: Callable[..., Tensor], stream: int) -> list[Tensor]:
+        for buffer in self.buffers:
+            tensors.append(tensor := allocate(buffer.shape, buffer.strides, buffer.dtype))
+            addresses.append(tensor.data_ptr())
+        for launch in self.launches:
+            launch.run(tensors, addresses, stream)
+        return [tensors[slot.position] for slot in self.results]
+
 
 Planner = Callable[..., None]
 _Signature = tuple[tuple[int, ...], tuple[int, ...], torch.dtype, int, int]
@@ -112,34 +130,42 @@ def _plan(
     devices = {signature[3] for signature in signatures}
     if len(devices) > 1:
         raise RuntimeError("Expected all tensors to be on the same device")
-    plan = Plan(card_of(devices.pop()), len(signatures))
+    plan = Plan(devices.pop(), len(signatures))
     slots = (Slot(index, tuple(each[0]), each[1], each[2]) for index, each in enumerate(signatures))
     planner(plan, *([next(slots) for _ in range(count)] for count in counts), *settings)
     return plan
 
 
+_RECENT_PLANS: dict[Any, list[tuple[Callable[..., bool], Plan]]] = {}
+
+
+def _find_plan(key: tuple[Any, ...], tensors: list[Tensor], addresses: list[int]) -> Plan:
+    # Triton specialises a kernel on whether each pointer is 16-byte aligned.
+    aligned = math.gcd(*addresses) % 16 == 0
+    recent = _RECENT_PLANS.get(key, [])
+    if aligned:
+        for has_same_layout, plan in recent:
+            if has_same_layout(*tensors):
+                return plan
+    signatures = tuple(
+        (tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), address % 16)
+        for tensor, address in zip(tensors, addresses, strict=True)
+    )
+    plan = _plan(*key, signatures)
+    if aligned:
+        _RECENT_PLANS[key] = [(layout_check(tensors), plan), *recent[:7]]
+    return plan
+
+
 def run(planner: Planner, groups: Sequence[Sequence[Tensor]], *settings: Any) -> list[Tensor]:
     """Runs the plan that `planner(plan, *groups, *settings)` makes, with slots in place of tensors."""
-    tensors = [tensor for group in groups for tensor in group]
-    addresses = [tensor.data_ptr() for tensor in tensors]
-    # Triton specialises a kernel on whether each pointer is 16-byte aligned.
-    signatures = [
-        (tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), address & 15)
-        for tensor, address in zip(tensors, addresses, strict=True)
-    ]
-    plan = _plan(planner, settings, tuple(map(len, groups)), tuple(signatures))
-    for buffer in plan.buffers:
-        tensor = tensors[0].new_empty_strided(buffer.shape, buffer.strides, dtype=buffer.dtype)
-        tensors.append(tensor)
-        addresses.append(tensor.data_ptr())
-    _launch_all(plan, tensors, addresses, device=signatures[0][3])
-    return [tensors[slot.position] for slot in plan.results]
-
-
-def _launch_all(plan: Plan, tensors: list[Tensor], addresses: list[int], device: int) -> None:
-    if device >= 0 and device != torch.cuda.current_device():
-        with torch.cuda.device(device):
-            return _launch_all(plan, tensors, addresses, device)
-    stream = driver.active.get_current_stream(device) if device >= 0 else 0
-    for launch in plan.launches:
-        launch.run(tensors, addresses, stream)
+    tensors = [*itertools.chain(*groups)]
+    addresses = [*map(Tensor.data_ptr, tensors)]
+    plan = _find_plan((planner, settings, tuple(map(len, groups))), tensors, addresses)
+    if plan.device < 0:
+        return plan.run(tensors, addresses, empty_strided_on_cpu, 0)
+    stream = driver.active.get_current_stream(plan.device)
+    if plan.device == current_gpu():
+        return plan.run(tensors, addresses, empty_strided_on_current_gpu, stream)
+    with torch.cuda.device(plan.device):
+        return plan.run(tensors, addresses, empty_strided_on_current_gpu, stream)

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from ..torch_internals import call_directly_from_inductor, profiler_range
+
 # The plain library interface: `custom_op` would double the host time of each call.
 _LIBRARY = torch.library.Library("fxinject", "DEF")
 
@@ -25,4 +27,12 @@ def define_operator(schema: str, reference: Callable[..., Any], fake: Callable[.
     _LIBRARY.impl(name, reference, "CompositeExplicitAutograd")
     _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"fxinject::{name}", fake, lib=_LIBRARY)
-    return getattr(torch.ops.fxinject, name).default
+    operator = getattr(torch.ops.fxinject, name).default
+    label = operator.name()
+
+    def direct(*args: Any) -> Any:
+        with profiler_range(label):
+            return on_cuda(*args) if args[0].is_cuda else reference(*args)
+
+    call_directly_from_inductor(operator, direct)
+    return operator

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .access import load, store
+from .access import ABSENT, is_present, load, store
 from .plan import Plan, Slot, View, run
 from .tiles import lanes_for
 
@@ -46,17 +46,17 @@ def fill_cache(
     LANES: tl.constexpr,
     ROTATION: tl.constexpr,
 ) -> None:
-    """Writes positions `start` to `stop` of `past` followed by rotated `new`; `past` is None if it is there."""
+    """Writes positions `start` to `stop` of `past` followed by rotated `new`; `past` is absent if it is there."""
     positions, lanes = tl.arange(0, 16)[:, None], tl.arange(0, LANES)[None, :]
-    if past is not None:
+    if is_present(past[0]):
         copied = tl.minimum(stop, past_length)
         for first in range(start, copied, 16):
             index = (batch, head, first + positions, lanes)
-            store(cache, index, (None, None, copied, SIZE), load(past, index, (None, None, copied, SIZE)))
+            store(cache, index, (copied, SIZE), load(past, index, (copied, SIZE)))
     for first in range(tl.maximum(start, past_length), stop, 16):
         source = (batch, head, first - past_length + positions, lanes)
-        value = load_rotated(new, tables, source, (None, None, stop - past_length, SIZE), ROTATION)
-        store(cache, (batch, head, first + positions, lanes), (None, None, stop, SIZE), value)
+        value = load_rotated(new, tables, source, (stop - past_length, SIZE), ROTATION)
+        store(cache, (batch, head, first + positions, lanes), (stop, SIZE), value)
 
 
 @triton.jit(do_not_specialize=["heads", "first", "length", "past_length"])
@@ -111,7 +111,7 @@ def plan_fill(
         batch * heads * triton.cdiv(length - first, 16),
         warps=4,
         cache=cache.view(*cache.shape),
-        past=past and past.view(batch, heads, past_length, size),
+        past=past.view(batch, heads, past_length, size) if past else (ABSENT,),
         new=new.view(batch, heads, new.shape[2], size),
         tables=views,
         heads=heads,

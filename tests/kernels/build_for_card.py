@@ -63,18 +63,16 @@ def make_calls(half):
 
 
 def pretend_to_have(card):
-    def build(planned, tensors, addresses, device):
-        for launch in planned.launches:
-            built = launch.kernel.warmup(*launch.bind(tensors), grid=(1,), **launch.options)
-            facts = {"kernel": built.name, "shared": built.metadata.shared, "mma": "mma" in built.asm["ptx"]}
-            print(json.dumps(facts), flush=True)
+    def build(launch, tensors, addresses, stream):
+        built = launch.kernel.warmup(*launch.bind(tensors), grid=(1,), **launch.options)
+        print(json.dumps({"kernel": built.name, "shared": built.metadata.shared, "mma": "mma" in built.asm["ptx"]}))
 
     target = GPUTarget("cuda", card.capability, 32)
     driver.set_active(
         SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
     )
     plan.card_of = linear_kernel.card_of = lambda _: card
-    plan._launch_all = build
+    plan.Launch.run = build
 
 
 if __name__ == "__main__":
