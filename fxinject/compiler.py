@@ -18,6 +18,14 @@ from .torch_internals import InductorFailure, autocast_disabled, compile_with_in
 
 log = logging.getLogger(__name__)
 
+_INDUCTOR_SETTINGS = {
+    # Dynamo's guards have checked the inputs' sizes, and the operators take any alignment.
+    "size_asserts": False,
+    "alignment_asserts": False,
+    # What is left is small. Tuning it would pause, and take memory to flush the L2 cache.
+    "triton.autotune_pointwise": False,
+}
+
 
 class Tally:
     """The reports of one model's graphs. Some graphs have nothing to fuse; only all of them is news."""
@@ -88,8 +96,7 @@ def _without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _through_inductor(graph: fx.GraphModule, inputs: Sequence[Any], report: Report) -> Callable[..., Any]:
     try:
-        # Dynamo's guards have checked the inputs' sizes, and the operators take any alignment.
-        return compile_with_inductor(graph, inputs, size_asserts=False, alignment_asserts=False)
+        return compile_with_inductor(graph, inputs, _INDUCTOR_SETTINGS)
     except InductorFailure as error:
         reason = f"Inductor failed, so what no rule matched runs eagerly: {first_line(error)}"
         report.missed.append(Miss("graph", reason))

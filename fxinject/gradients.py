@@ -16,12 +16,18 @@ def needs_gradients(inputs: Sequence[Any]) -> bool:
     return torch.is_grad_enabled() and any(map(_requires_grad, inputs))
 
 
-def with_gradients(fused: Callable[..., Any], graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+def with_gradients(
+    fused: Callable[..., Any], graph: fx.GraphModule, inputs: Sequence[Any]
+) -> Callable[..., Any]:
     """`fused`, with the gradients of `graph`."""
     results: Any = graph.graph.output_node().args[0]
-    tracked = [isinstance(node, fx.Node) and _requires_grad(node.meta.get("example_value")) for node in results]
+    tracked = [
+        isinstance(node, fx.Node) and _requires_grad(node.meta.get("example_value")) for node in results
+    ]
     devices = {each.device.type for each in inputs if isinstance(each, Tensor)} & {"cpu", "cuda"}
-    autocast = [(device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)) for device in devices]
+    autocast = [
+        (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)) for device in devices
+    ]
 
     class Fused(torch.autograd.Function):
         @staticmethod

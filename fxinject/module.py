@@ -71,7 +71,11 @@ class CompiledModule(OptimizedModule):
         return generate
 
     def __reduce__(self) -> Any:
-        return _compile_again, (original_module(self), self._generation.compiler.options, self._generation.flags)
+        return _compile_again, (
+            original_module(self),
+            self._generation.compiler.options,
+            self._generation.flags,
+        )
 
 
 @functools.cache

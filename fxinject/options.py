@@ -20,7 +20,9 @@ class Options:
     def __post_init__(self) -> None:
         names: Any = [self.disable] if isinstance(self.disable, str) else self.disable
         if not isinstance(names, Collection) or any(str(name).lower() not in RULES for name in names):
-            raise ValueError(f"fxinject: option 'disable' takes any of {_listed(RULES)}; got {self.disable!r}")
+            raise ValueError(
+                f"fxinject: option 'disable' takes any of {_listed(RULES)}; got {self.disable!r}"
+            )
         object.__setattr__(self, "disable", frozenset(name.lower() for name in names))
         if not isinstance(self.inductor, bool | None):
             raise ValueError(f"fxinject: option 'inductor' takes True, False or None; got {self.inductor!r}")

@@ -41,7 +41,9 @@ def combined(reports: list[Report]) -> Report:
     return Report(fused, [miss for report in reports for miss in report.missed])
 
 
-_RECORDINGS: contextvars.ContextVar[tuple[list[Report], ...]] = contextvars.ContextVar("recordings", default=())
+_RECORDINGS: contextvars.ContextVar[tuple[list[Report], ...]] = contextvars.ContextVar(
+    "recordings", default=()
+)
 
 
 @contextlib.contextmanager

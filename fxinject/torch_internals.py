@@ -110,7 +110,9 @@ def storage_key(tensor: Tensor) -> int:
 # Inductor.
 
 
-def compile_with_inductor(graph: fx.GraphModule, inputs: Sequence[Any], **config: Any) -> Callable[..., Any]:
+def compile_with_inductor(
+    graph: fx.GraphModule, inputs: Sequence[Any], config: dict[str, Any]
+) -> Callable[..., Any]:
     # On meeting an operator that it has no lowering for, Inductor words a log line that prints the arguments
     # recursively. Behind a run of fused operators with residuals, that takes time exponential in the layers.
     with mock.patch.object(OperatorIssue, "operator_str", staticmethod(lambda target, *_: str(target))):

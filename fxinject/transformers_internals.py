@@ -20,7 +20,9 @@ def _stand_in(module: torch.nn.Module, compiled_call: CompiledCalls) -> Any:
     return stand_in
 
 
-def generate_through(compiled_call: CompiledCalls, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def generate_through(
+    compiled_call: CompiledCalls, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
     stand_in = _stand_in(model, compiled_call)
     # With a static cache, transformers would put Inductor on top by itself.
     vars(stand_in)["_valid_auto_compile_criteria"] = lambda *args, **kwargs: False
@@ -33,7 +35,9 @@ def generate_through(compiled_call: CompiledCalls, model: Any, args: tuple[Any, 
         result = stand_in.generate(*args, **kwargs)
         return result
     finally:
-        vars(model).update({name: new for name, new in vars(stand_in).items() if before.get(name, before) is not new})
+        vars(model).update(
+            {name: new for name, new in vars(stand_in).items() if before.get(name, before) is not new}
+        )
         for cache in (kwargs.get("past_key_values"), getattr(result, "past_key_values", None)):
             _hand_over(cache)
 

@@ -89,7 +89,9 @@ def _from_softmax(softmax: Node) -> _Attention | None:
     q, k = inputs(product)
     batches = (shape(product)[:-2], shape(product)[:-2], shape(mixing)[:-2])
     k = Builder(mixing).transpose(k)
-    return _Attention(mixing, q, k, inputs(mixing)[1], batches, found.scores, found.expression, found.scores.in_frame)
+    return _Attention(
+        mixing, q, k, inputs(mixing)[1], batches, found.scores, found.expression, found.scores.in_frame
+    )
 
 
 def _batch_and_heads(found: _Attention) -> tuple[Size, Size]:
@@ -112,9 +114,19 @@ def _peeled(b: Builder, x: Node, factors: list[Any] | None) -> Node:
         return x if inner is source(x) else rebuild(inner, inputs(x)[1])
     if is_widening(x):
         return _peeled(b, source(x), factors)
-    if factors is not None and x.target in (aten.mul.Tensor, aten.div.Tensor) and len(x.users) == 1 and packet(x):
+    if (
+        factors is not None
+        and x.target in (aten.mul.Tensor, aten.div.Tensor)
+        and len(x.users) == 1
+        and packet(x)
+    ):
         inner, factor = inputs(x)
-        if constant(factor) and is_tensor(inner) and dtype(inner) == dtype(x) and same_shape(shape(inner), shape(x)):
+        if (
+            constant(factor)
+            and is_tensor(inner)
+            and dtype(inner) == dtype(x)
+            and same_shape(shape(inner), shape(x))
+        ):
             factors.append(constant(factor) ** (1 if packet(x) is aten.mul else -1))
             return _peeled(b, inner, factors)
     return x

@@ -29,9 +29,16 @@ def spell_out_casts(graph: Graph, autocast_devices: set[str]) -> None:
 def _cast_inputs(node: Node, devices: set[str]) -> None:
     """Whichever dtype autocast picks for an operator, the operator's result has it too."""
     result = _first(value(node))
-    if not isinstance(result, torch.Tensor) or result.dtype not in KERNEL_DTYPES or result.device.type not in devices:
+    if (
+        not isinstance(result, torch.Tensor)
+        or result.dtype not in KERNEL_DTYPES
+        or result.device.type not in devices
+    ):
         return
-    if not has_autocast_rule(node.target, result.device.type) and _dtype_without_autocast(node) == result.dtype:
+    if (
+        not has_autocast_rule(node.target, result.device.type)
+        and _dtype_without_autocast(node) == result.dtype
+    ):
         return
 
     def cast(each: Node) -> Node:

@@ -281,6 +281,25 @@ def _softmax(b: Builder, x: Node, axis: int, _: Any) -> Node | None:
     return b.call(SOFTMAX, b.cast(x, dtype(b.anchor)), axis % rank(x)) if rank(x) else None
 
 
+@_respells(aten.view_as_real)
+def _complex_product(b: Builder, product: Node) -> Node | None:
+    """(a + ib)(c + id) = (ac - bd) + i(bc + ad)"""
+    if not calls(product, aten.mul.Tensor):
+        return None
+    pairs, factor = sorted(inputs(product), key=lambda each: packet(each) is not aten.view_as_complex)
+    if packet(pairs) is not aten.view_as_complex or not is_tensor(factor):
+        return None
+    if dtype(factor) != dtype(pairs) or value(factor).is_conj():
+        return None
+    first, second = (b.reshape(b.slice(source(pairs), -1, side, side + 1), shape(pairs)) for side in (0, 1))
+    cos, sin = b.call(aten.real.default, factor), b.call(aten.imag.default, factor)
+
+    def part(combine: Any, straight: Node, turned: Node) -> Node:
+        return b.call(combine, b.call(aten.mul.Tensor, straight, cos), b.call(aten.mul.Tensor, turned, sin))
+
+    return _stack(b, [part(aten.sub.Tensor, first, second), part(aten.add.Tensor, second, first)], -1)
+
+
 @_respells(aten.glu)
 def _glu(b: Builder, x: Node, axis: int) -> Node:
     half = shape(b.anchor)[axis]

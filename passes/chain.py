@@ -68,7 +68,9 @@ class Operand(NamedTuple):
     def tensor(self, b: Builder) -> Node:
         if is_tensor(self.given):
             return self.given
-        return b.call(aten.full.default, [], self.given, dtype=torch.float32, device=value(self.reader).device)
+        return b.call(
+            aten.full.default, [], self.given, dtype=torch.float32, device=value(self.reader).device
+        )
 
     def as_matrix(self, b: Builder) -> Node:
         tensor, sizes = self.tensor(b), shape(self.reader)
@@ -123,7 +125,10 @@ class Chain:
                 return None
             term = self._term(argument, reader)
             is_mask = is_tensor(argument) and dtype(argument) == torch.bool
-            is_condition = packet(node) in _LOGIC or (packet(node), position) in ((aten.where, 0), (aten.masked_fill, 1))
+            is_condition = packet(node) in _LOGIC or (packet(node), position) in (
+                (aten.where, 0),
+                (aten.masked_fill, 1),
+            )
             if is_condition and term.is_Number:
                 return None
             lifted.append(LIFTS[aten.where](term, 1, 0) if is_mask and not is_condition else term)
@@ -155,7 +160,9 @@ class Chain:
 
     def formula(self, expression: Basic, leading: Sequence[Basic]) -> tuple[str, list[Operand]]:
         """The formula over `leading` and then the operands, and those operands."""
-        operands = {symbol: each for symbol, each in self.used_operands(expression).items() if symbol not in leading}
+        operands = {
+            symbol: each for symbol, each in self.used_operands(expression).items() if symbol not in leading
+        }
         return print_formula(expression, [*leading, *operands]), list(operands.values())
 
     def follow_rows(self, node: Node) -> Basic | None:

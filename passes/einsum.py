@@ -41,7 +41,9 @@ def einsum_as_matmul(b: Builder, equation: str, operands: list[Node]) -> Node | 
 
     def arranged(node: Node, sizes: dict[str, int], groups: list[list[str]]) -> Node:
         order = [list(sizes).index(letter) for group in groups for letter in group if letter in sizes]
-        return b.reshape(b.permute(node, order), [count([sizes.get(each, 1) for each in group]) for group in groups])
+        return b.reshape(
+            b.permute(node, order), [count([sizes.get(each, 1) for each in group]) for group in groups]
+        )
 
     singles = [[letter] for letter in batch]
     x = arranged(x, x_sizes, [*singles, rows, summed])

@@ -93,7 +93,9 @@ LIFTS: dict[Any, Callable[..., Basic | None]] = {
     **dict.fromkeys((aten.__or__, aten.bitwise_or), either),
     **dict.fromkeys((aten.mul, aten.multiply), mul),
     **dict.fromkeys((aten.clamp, aten.clip, aten.clamp_min, aten.hardtanh), _clamp),
-    **dict.fromkeys((aten.div, aten.true_divide), lambda x, y, rounding=None: None if rounding else div(x, y)),
+    **dict.fromkeys(
+        (aten.div, aten.true_divide), lambda x, y, rounding=None: None if rounding else div(x, y)
+    ),
     aten.add: lambda x, y, alpha: add(x, _scaled(y, alpha)),
     aten.sub: lambda x, y, alpha: sub(x, _scaled(y, alpha)),
     aten.rsub: lambda x, y, alpha: sub(y, _scaled(x, alpha)),
@@ -146,7 +148,9 @@ def print_formula(expression: Basic, inputs: Sequence[Basic]) -> str:
         if term.is_Add:
             text = f"({' + '.join(map(printed, term.args))})"
         elif term.is_Mul:
-            factors = (f" / {printed(each.base)}" if each.is_Pow else f" * {printed(each)}" for each in term.args[1:])
+            factors = (
+                f" / {printed(each.base)}" if each.is_Pow else f" * {printed(each)}" for each in term.args[1:]
+            )
             text = f"({printed(term.args[0])}{''.join(factors)})"
         elif term.is_Pow:
             text = f"(1.0 / {printed(term.base)})"

@@ -73,7 +73,9 @@ def _restore(node: Node, traced: list[Tensor]) -> None:
         old, new = next(expected), value(each)
         if old.layout != torch.strided or is_pinned(each) or is_growing_cache(each):
             return each
-        shares = node.op == "output" and owners.setdefault(storage_key(new), storage_key(old)) != storage_key(old)
+        shares = node.op == "output" and owners.setdefault(storage_key(new), storage_key(old)) != storage_key(
+            old
+        )
         if _same_strides(old, new) and not shares:
             return each
         return _copied(builder, each, old)

@@ -73,9 +73,13 @@ def _split_in_halves(node: Node) -> None:
     while len(whole.users) == 1 and keeps_rows(next(iter(whole.users))):
         (whole,) = whole.users
     halves = list(whole.users)
-    if len(halves) != 2 or not all(calls(half, SLICE) and inputs(half)[1] == rank(whole) - 1 for half in halves):
+    if len(halves) != 2 or not all(
+        calls(half, SLICE) and inputs(half)[1] == rank(whole) - 1 for half in halves
+    ):
         return
-    if not same_shape(*map(shape, halves)) or not all(_is_elementwise(user) for half in halves for user in half.users):
+    if not same_shape(*map(shape, halves)) or not all(
+        _is_elementwise(user) for half in halves for user in half.users
+    ):
         return
     x, weight, bias = inputs(node)
     for half in halves:
@@ -85,7 +89,11 @@ def _split_in_halves(node: Node) -> None:
 
 
 def _is_elementwise(node: Node) -> bool:
-    return packet(node) in LIFTS or calls(node, CAST) or (packet(node) and torch.Tag.pointwise in node.target.tags)
+    return (
+        packet(node) in LIFTS
+        or calls(node, CAST)
+        or (packet(node) and torch.Tag.pointwise in node.target.tags)
+    )
 
 
 def _is_plain(node: Node) -> bool:
@@ -160,7 +168,11 @@ def _rewrite(products: list[Node], chain: Chain, end: Node) -> None:
     (result,) = b.fused(
         linear,
         *(b.rows(source(products[0])), weights, biases if any(biases) else []),
-        *([operand.as_matrix(b) for operand in operands], "" if expression == PRODUCTS[0] else formula, dtype(end)),
+        *(
+            [operand.as_matrix(b) for operand in operands],
+            "" if expression == PRODUCTS[0] else formula,
+            dtype(end),
+        ),
         *([], "", False, False),
     )
     replace(end, b.reshape(result, shape(end)))

@@ -20,7 +20,9 @@ from .nodes import aten, is_random, is_tensor, source, value
 def storages(node: Node) -> set[int]:
     result = value(node)
     results = result if isinstance(result, list | tuple) else [result]
-    return {storage_key(each) for each in results if isinstance(each, Tensor) and each.layout == torch.strided}
+    return {
+        storage_key(each) for each in results if isinstance(each, Tensor) and each.layout == torch.strided
+    }
 
 
 def _written_storages(node: Node) -> set[int]:

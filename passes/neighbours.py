@@ -58,10 +58,16 @@ def fold_caches(graph: Graph, grow: bool) -> int:
     folded = 0
     for node in _calls_of(graph, attention):
         caches = inputs(node)[1:3]
-        if not all(calls(cache, CAT) and inputs(cache)[1] == 2 and _reads_once(node, cache) for cache in caches):
+        if not all(
+            calls(cache, CAT) and inputs(cache)[1] == 2 and _reads_once(node, cache) for cache in caches
+        ):
             continue
         keys, values = (source(cache) for cache in caches)
-        if len(keys) != len(values) or len(keys) > 2 or not same_shape(shape(keys[-1])[:3], shape(values[-1])[:3]):
+        if (
+            len(keys) != len(values)
+            or len(keys) > 2
+            or not same_shape(shape(keys[-1])[:3], shape(values[-1])[:3])
+        ):
             continue
         if not all(_can_be_produced_by(cache, node) for cache in caches):
             continue
@@ -151,7 +157,10 @@ def fold_residuals(graph: Graph) -> None:
         if not calls(total, aten.add.Tensor) or inputs(total)[2] != 1:
             continue
         terms = inputs(total)[:2]
-        alike = all(is_tensor(each) and dtype(each) == dtype(total) and same_shape(shape(each), shape(total)) for each in terms)
+        alike = all(
+            is_tensor(each) and dtype(each) == dtype(total) and same_shape(shape(each), shape(total))
+            for each in terms
+        )
         if alike and _reads_once(node, source(node)) and _can_be_produced_by(total, node):
             b = Builder(node)
             result, new_total = _rebuilt(b, node, x=b.rows(terms[0]), residual=b.rows(terms[1]))

@@ -16,6 +16,7 @@ from .chain import Chain, terms_of
 from .elementwise import add, mul, number, rsqrt, sqrt, sub
 from .nodes import (
     CAST,
+    EXPAND,
     RESHAPE,
     NearMiss,
     aten,
@@ -46,7 +47,8 @@ def anchors(graph: Graph) -> list[Node]:
     return [
         node
         for node in graph.nodes
-        if packet(node) in (*_WHOLE, *_DEVIATIONS, *_LENGTHS) or (packet(node) in _AVERAGES and _squared(node))
+        if packet(node) in (*_WHOLE, *_DEVIATIONS, *_LENGTHS)
+        or (packet(node) in _AVERAGES and _squared(node))
     ]
 
 
@@ -72,7 +74,7 @@ def _uncentred(node: Node) -> Node | None:
     x, mean = inputs(node)[:2]
     while calls(mean, CAST, RESHAPE) or packet(mean) in (aten.div, aten.mul):
         mean = source(mean)
-    is_mean = packet(mean) in _AVERAGES and unwidened(source(mean)) is unwidened(x)
+    is_mean = packet(mean) in _AVERAGES and _over_last_axis(mean) and unwidened(source(mean)) is unwidened(x)
     return unwidened(x) if is_mean else None
 
 
@@ -81,7 +83,9 @@ def _over_last_axis(node: Node) -> bool:
     if packet(node) in _WHOLE:
         return len(given["normalized_shape"]) == 1
     axes = given.get("dim")
-    return isinstance(axes, list | tuple) and [axis % rank(source(node)) for axis in axes] == [rank(source(node)) - 1]
+    return isinstance(axes, list | tuple) and [axis % rank(source(node)) for axis in axes] == [
+        rank(source(node)) - 1
+    ]
 
 
 class _Moments(Chain):
@@ -103,6 +107,8 @@ class _Moments(Chain):
             # Without its last axis, a statistic would broadcast along the wrong one.
             expression = self.lift(node) if all(same_shape(each, shape(node)) for each in inside) else None
             return None if expression is None or self.used_operands(expression) else expression
+        if calls(node, EXPAND):
+            return self.values[source(node)] if same_shape(shape(node), shape(self.x)) else None
         if calls(node, RESHAPE) or not is_tensor(node) or not same_shape(shape(node)[:-1], rows):
             return None
         fits = same(shape(node)[-1], 1) or same(shape(node)[-1], shape(self.x)[-1])
@@ -137,7 +143,9 @@ class _Moments(Chain):
         return (known if self.centred else {X**2: SPREAD}).get(expanded)
 
     def _whole(self, node: Node, given: dict[str, Any]) -> Basic | None:
-        if (packet(node) is aten.layer_norm) != self.centred or any(each in self.values for each in node.all_input_nodes[1:]):
+        if (packet(node) is aten.layer_norm) != self.centred or any(
+            each in self.values for each in node.all_input_nodes[1:]
+        ):
             return None
         # PyTorch's default for rms_norm is the epsilon of the dtype that it computes in.
         epsilon = 2.0**-23 if given["eps"] is None else given["eps"]
@@ -154,11 +162,16 @@ def fuse(anchor: Node) -> str | None:
         if packet(anchor) in _WHOLE or anchor.target in (aten.mean.dim, aten.var.dim, aten.var.correction):
             raise NearMiss("it does not reduce over the last axis alone")
         return None
-    measured = unwidened(_squared(anchor) or source(anchor) if packet(anchor) in _AVERAGES else source(anchor))
+    measured = unwidened(
+        _squared(anchor) or source(anchor) if packet(anchor) in _AVERAGES else source(anchor)
+    )
     x = (None if packet(anchor) in _WHOLE else _uncentred(measured)) or measured
     require_kernel_dtype(x)
-    takes_mean = any(packet(user) in _AVERAGES for each in _widenings(x) for user in each.users)
-    centred = packet(anchor) in (aten.layer_norm, *_DEVIATIONS) or (takes_mean and packet(anchor) is not aten.rms_norm)
+    averages = (user for each in _widenings(x) for user in each.users if packet(user) in _AVERAGES)
+    takes_mean = any(map(_over_last_axis, averages))
+    centred = packet(anchor) in (aten.layer_norm, *_DEVIATIONS) or (
+        takes_mean and packet(anchor) is not aten.rms_norm
+    )
 
     chain = _Moments(x, centred)
     ends = [
@@ -171,7 +184,9 @@ def fuse(anchor: Node) -> str | None:
     end = ends[-1]
     formula, operands = chain.formula(chain.values[end], [X, MEAN, SPREAD])
     b = Builder(end)
-    (result,) = b.fused(norm, b.rows(x), None, [each.as_matrix(b) for each in operands], formula, centred, dtype(end))
+    (result,) = b.fused(
+        norm, b.rows(x), None, [each.as_matrix(b) for each in operands], formula, centred, dtype(end)
+    )
     replace(end, b.reshape(result, shape(end)))
     return "norm"
 

@@ -67,7 +67,12 @@ _multiplied = np.frompyfunc(
 
 def _trailing(node: Node, leading: int) -> tuple[int, ...]:
     sizes = shape(node)[leading:]
-    if leading < 0 or not sizes or not all(isinstance(size, int) for size in sizes) or not 0 < math.prod(sizes) <= _MOST_LANES:
+    if (
+        leading < 0
+        or not sizes
+        or not all(isinstance(size, int) for size in sizes)
+        or not 0 < math.prod(sizes) <= _MOST_LANES
+    ):
         raise _NotLanewise
     return sizes
 
@@ -82,7 +87,11 @@ def _lanes(node: Node, leading: int, arithmetic: bool) -> _Sums:
     if calls(node, CAT) and inputs(node)[1] >= leading:
         parts, axis = inputs(node)
         return np.concatenate([_lanes(part, leading, arithmetic) for part in parts], axis - leading)
-    if calls(node, SLICE) and inputs(node)[1] >= leading and all(isinstance(each, int | None) for each in node.args[2:]):
+    if (
+        calls(node, SLICE)
+        and inputs(node)[1] >= leading
+        and all(isinstance(each, int | None) for each in node.args[2:])
+    ):
         whole, axis, *bounds = inputs(node)
         return _lanes(whole, leading, False)[(slice(None),) * (axis - leading) + (slice(*bounds),)]
     if calls(node, RESHAPE, EXPAND) and rank(source(node)) > leading:
@@ -164,7 +173,9 @@ def _is_product(node: object) -> bool:
 def anchors(graph: Graph) -> list[Node]:
     """Sums of two products."""
     return [
-        node for node in graph.nodes if packet(node) in (aten.add, aten.sub) and all(map(_is_product, node.args[:2]))
+        node
+        for node in graph.nodes
+        if packet(node) in (aten.add, aten.sub) and all(map(_is_product, node.args[:2]))
     ]
 
 

@@ -125,7 +125,9 @@ def _match(product: Node, softmax: Node) -> SpelledOut:
     if logits not in scores.values:
         blocker = min(user for each in scores.values for user in each.users if user not in scores.values)
         known = packet(blocker) in LIFTS or calls(blocker, RESHAPE)
-        raise NearMiss(f"the scores pass through {blocker.target}" + (" in a way no formula can hold" * known))
+        raise NearMiss(
+            f"the scores pass through {blocker.target}" + (" in a way no formula can hold" * known)
+        )
     if logits not in (product, *ends) or len(logits.users) > 1:
         raise NearMiss("the scores have another user")
     if not scores.holds_keys(logits, axis):

@@ -50,7 +50,11 @@ def compute_sizes(graph: Graph) -> None:
         if not isinstance(size := _plain(size), SymInt):
             return size
         expression = size.node.expr
-        wanted = {expression} if expression.free_symbols - known.keys() - origins.keys() else expression.free_symbols
+        wanted = (
+            {expression}
+            if expression.free_symbols - known.keys() - origins.keys()
+            else expression.free_symbols
+        )
         for each in wanted - known.keys():
             known[each] = Proxy(graph.call_function(*origins[each]), tracer)
         if expression not in known:

@@ -13,7 +13,9 @@ needs_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
 
 
 def in_float64(values):
-    return tree_map_only(torch.Tensor, lambda each: each.double() if each.is_floating_point() else each, values)
+    return tree_map_only(
+        torch.Tensor, lambda each: each.double() if each.is_floating_point() else each, values
+    )
 
 
 def assert_as_accurate(result, eager, exact, roundings=4):

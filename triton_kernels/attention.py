@@ -82,7 +82,9 @@ def reference(
         weights = scores.softmax(-1)
         if zero_empty_rows:
             weights = weights.masked_fill(scores.isneginf().all(-1, keepdim=True), 0)
-        result[:, :, rows] = (weights.reshape(*grouped, length) @ values).view(batch, heads, count, v.shape[3])
+        result[:, :, rows] = (weights.reshape(*grouped, length) @ values).view(
+            batch, heads, count, v.shape[3]
+        )
     return [result] if cache == "none" else [result, k, v]
 
 
@@ -94,7 +96,9 @@ def _fake(q: Tensor, k: Tensor, v: Tensor, *settings: object) -> list[Tensor]:
         length = new.shape[2] + (past[number].shape[2] if past else 0)
         shape = (*new.shape[:2], length, new.shape[3])
         grown = cache == "grow"
-        results.append(new.new_empty_strided(shape, growing_strides(shape)) if grown else new.new_empty(shape))
+        results.append(
+            new.new_empty_strided(shape, growing_strides(shape)) if grown else new.new_empty(shape)
+        )
     return results
 
 

@@ -81,10 +81,34 @@ def fxinject_attention(
     # With one block of rows, no other program reads these positions, so this one may write them first.
     if is_present(new[0][0]):
         fill_cache(
-            keys, past[0], new[0], k_tables, batch, key_head, start, stop, past_length, KEY_SIZE, KEY_LANES, K_ROTATION
+            keys,
+            past[0],
+            new[0],
+            k_tables,
+            batch,
+            key_head,
+            start,
+            stop,
+            past_length,
+            KEY_SIZE,
+            KEY_LANES,
+            K_ROTATION,
         )
         if is_present(new[1][0]):
-            fill_cache(values, past[1], new[1], (), batch, key_head, start, stop, past_length, VALUE_SIZE, VALUE_LANES, ())
+            fill_cache(
+                values,
+                past[1],
+                new[1],
+                (),
+                batch,
+                key_head,
+                start,
+                stop,
+                past_length,
+                VALUE_SIZE,
+                VALUE_LANES,
+                (),
+            )
         tl.debug_barrier()
 
     if CAUSAL:
@@ -136,7 +160,9 @@ def fxinject_attention_merge(
     mixed = tl.zeros((1, LANES), tl.float32)
     for first in range(batch * splits, end, 32):
         part = first + tl.arange(0, 32)[:, None]
-        peaks = tl.where(part < end, load(statistics[0], (part, head, position), (end, heads, queries)), -float("inf"))
+        peaks = tl.where(
+            part < end, load(statistics[0], (part, head, position), (end, heads, queries)), -float("inf")
+        )
         peak, shift, factor = _rescale(peak, tl.max(peaks, 0, keep_dims=True))
         weights = tl.exp(peaks - shift)
         masses = load(statistics[1], (part, head, position), (end, heads, queries))
@@ -179,12 +205,16 @@ def plan_attention(
     operand_bytes = sum(operand.dtype.itemsize for operand in operands)
     tile = attention_tile(plan.card, queries * group, *sizes, q.dtype.itemsize, operand_bytes)
     row_blocks = triton.cdiv(queries * group, tile.rows)
-    pending: list[tuple[Slot, Slot | None]] = list(zip((k, v)[: len(caches)], past or (None, None), strict=False))
+    pending: list[tuple[Slot, Slot | None]] = list(
+        zip((k, v)[: len(caches)], past or (None, None), strict=False)
+    )
     if row_blocks != 1 or k.shape[2] > tile.rows or not length:
         for cache, (new, old), tables in zip(caches, pending, (k_tables, []), strict=False):
             plan_fill(plan, cache, old, new, tables, rotary_width, interleaved)
         pending, k_tables = [], []
-    new_views = [new.view(batch, key_heads, k.shape[2], size) for (new, _), size in zip(pending, sizes, strict=False)]
+    new_views = [
+        new.view(batch, key_heads, k.shape[2], size) for (new, _), size in zip(pending, sizes, strict=False)
+    ]
     past_views = [old and old.view(batch, key_heads, past_length, new.shape[3]) for new, old in pending]
 
     programs = batch * key_heads * row_blocks

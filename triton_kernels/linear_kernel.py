@@ -15,7 +15,9 @@ from .tiles import FEW_ROWS, linear_tile, norm_tile
 
 
 @triton.jit
-def _find_section(block: tl.tensor, weights: tl.tuple, WIDTHS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+def _find_section(
+    block: tl.tensor, weights: tl.tuple, WIDTHS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tuple:
     """Which of the side-by-side products a block of columns lies in, and where in it."""
     pointer, row_stride, depth_stride = weights[0]
     section, offset, width = tl.full((), 0, tl.int32), tl.full((), 0, tl.int32), WIDTHS[0]
@@ -138,7 +140,9 @@ def fxinject_linear(
     store(result, (rows, offset + columns), (height, offset + width), product)
     if normed is not None:  # noqa: SIM102 (only the outer condition is known at compile time)
         if block == 0:
-            store_normed_rows(x, None, norm_operands, normed, None, rows, x_limits, moments, PROLOGUE, NORM_BLOCK)
+            store_normed_rows(
+                x, None, norm_operands, normed, None, rows, x_limits, moments, PROLOGUE, NORM_BLOCK
+            )
 
 
 def plan_linear(
@@ -216,7 +220,9 @@ def launch(
     keep_normed: bool,
 ) -> list[Tensor]:
     if x.shape[0] > FEW_ROWS and not card_of(x.get_device()).has_tensor_cores:  # cuBLAS does use them.
-        return reference(x, weights, biases, operands, epilogue, dtype, norm_operands, prologue, centred, keep_normed)
+        return reference(
+            x, weights, biases, operands, epilogue, dtype, norm_operands, prologue, centred, keep_normed
+        )
     groups = ((x,), weights, [bias for bias in biases if bias is not None], operands, norm_operands)
     has_bias = tuple([bias is not None for bias in biases])
     precision = dot_precision(weights[0].dtype)

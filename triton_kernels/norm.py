@@ -15,7 +15,12 @@ from .registry import define_operator
 
 
 def reference(
-    x: Tensor, residual: Tensor | None, operands: list[Tensor], formula: str, centred: bool, dtype: torch.dtype
+    x: Tensor,
+    residual: Tensor | None,
+    operands: list[Tensor],
+    formula: str,
+    centred: bool,
+    dtype: torch.dtype,
 ) -> list[Tensor]:
     total = x if residual is None else (x + residual).contiguous()
     wide = widened(total)
@@ -26,7 +31,12 @@ def reference(
 
 
 def _fake(
-    x: Tensor, residual: Tensor | None, operands: list[Tensor], formula: str, centred: bool, dtype: torch.dtype
+    x: Tensor,
+    residual: Tensor | None,
+    operands: list[Tensor],
+    formula: str,
+    centred: bool,
+    dtype: torch.dtype,
 ) -> list[Tensor]:
     result = x.new_empty(x.shape, dtype=dtype)
     return [result] if residual is None else [result, x.new_empty(x.shape)]

@@ -115,6 +115,11 @@ def plan_norm(
 
 
 def launch(
-    x: Tensor, residual: Tensor | None, operands: list[Tensor], formula: str, centred: bool, dtype: torch.dtype
+    x: Tensor,
+    residual: Tensor | None,
+    operands: list[Tensor],
+    formula: str,
+    centred: bool,
+    dtype: torch.dtype,
 ) -> list[Tensor]:
     return run(plan_norm, ((x,) if residual is None else (x, residual), operands), formula, centred, dtype)

@@ -47,7 +47,9 @@ class Slot:
     def broadcast(self, *shape: int) -> View:
         """As `view`, but axes that repeat have no stride, so that the kernel loads them once."""
         missing = len(shape) - len(self.shape)
-        if missing < 0 or any(own not in (1, size) for own, size in zip(self.shape, shape[missing:], strict=True)):
+        if missing < 0 or any(
+            own not in (1, size) for own, size in zip(self.shape, shape[missing:], strict=True)
+        ):
             raise ValueError(f"expected a tensor that broadcasts to {shape}, got {self.shape}")
         strides = (0,) * missing + self.view(*self.shape).strides
         return View(self.position, tuple(stride or ABSENT for stride in strides))
@@ -80,7 +82,9 @@ class Launch:
 
     def run(self, tensors: list[Tensor], addresses: list[int], stream: int) -> None:
         if self._launcher:
-            self._launcher(self.programs, 1, 1, stream, *self._handles, *self._binder(addresses, self._constants))
+            self._launcher(
+                self.programs, 1, 1, stream, *self._handles, *self._binder(addresses, self._constants)
+            )
         elif compiled := self.kernel[(self.programs,)](*self.bind(tensors), **self.options):
             self._handles = (compiled.function, compiled.packed_metadata, None, None, None)
             self._launcher = compiled.run
@@ -110,7 +114,9 @@ class Plan:
             options = {"num_warps": warps, "num_stages": stages}
             self.launches.append(Launch(kernel, programs, arguments, options))
 
-    def run(self, tensors: list[Tensor], addresses: list[int], allocate: Callable[..., Tensor], stream: int) -> list[Tensor]:
+    def run(
+        self, tensors: list[Tensor], addresses: list[int], allocate: Callable[..., Tensor], stream: int
+    ) -> list[Tensor]:
         for buffer in self.buffers:
             tensors.append(tensor := allocate(buffer.shape, buffer.strides, buffer.dtype))
             addresses.append(tensor.data_ptr())

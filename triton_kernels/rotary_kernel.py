@@ -25,7 +25,10 @@ def load_rotated(
             partner, pair, is_first = (lane + WIDTH // 2) % WIDTH, lane % (WIDTH // 2), lane < WIDTH // 2
         other = load(x, (index[0], index[1], index[2], partner), limits).to(tl.float32)
         entry = (index[0], index[1], index[2], pair if ROTATION[2] else lane)
-        cos, sin = load(tables[0], entry, limits).to(tl.float32), load(tables[1], entry, limits).to(tl.float32)
+        cos, sin = (
+            load(tables[0], entry, limits).to(tl.float32),
+            load(tables[1], entry, limits).to(tl.float32),
+        )
         rotated = value.to(tl.float32) * cos + tl.where(is_first, -other, other) * sin
         value = tl.where(index[3] < WIDTH, rotated, value.to(tl.float32)).to(value.dtype)
     return value

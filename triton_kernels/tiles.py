@@ -69,7 +69,10 @@ def linear_tile(
         weights = 2 if gated else 1
         sizes = [(128, 256, 8), (128, 128, 8), (64, 128, 4), (64, 64, 4), (64, 32 * weights, 4)]
         for rows, columns, warps in sizes[2 if itemsize == 4 else 0 :]:
-            if rows < 2 * height and cdiv(height, rows) * cdiv(width * weights, columns) >= 0.8 * card.processors:
+            if (
+                rows < 2 * height
+                and cdiv(height, rows) * cdiv(width * weights, columns) >= 0.8 * card.processors
+            ):
                 break
         tile = Tile(rows, columns // weights, (128 if columns > 64 else 256) // itemsize, warps, stages=4)
     tile = tile._replace(step=min(tile.step, lanes_for(depth)))

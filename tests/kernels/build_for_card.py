@@ -29,7 +29,9 @@ def linear(dtype, height, width, depth, gated=False, transposed=False):
     else:
         weights, operands, epilogue = [weight, weight[:256], weight[:256]], [], ""
     biases = [empty(len(each)) for each in weights]
-    linear_kernel.launch(empty(height, depth), weights, biases, operands, epilogue, dtype, [empty(depth)], NORM, True, True)
+    linear_kernel.launch(
+        empty(height, depth), weights, biases, operands, epilogue, dtype, [empty(depth)], NORM, True, True
+    )
 
 
 def attention(dtype, queries, past_length, size):
@@ -65,11 +67,17 @@ def make_calls(half):
 def pretend_to_have(card):
     def build(launch, tensors, addresses, stream):
         built = launch.kernel.warmup(*launch.bind(tensors), grid=(1,), **launch.options)
-        print(json.dumps({"kernel": built.name, "shared": built.metadata.shared, "mma": "mma" in built.asm["ptx"]}))
+        print(
+            json.dumps(
+                {"kernel": built.name, "shared": built.metadata.shared, "mma": "mma" in built.asm["ptx"]}
+            )
+        )
 
     target = GPUTarget("cuda", card.capability, 32)
     driver.set_active(
-        SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
+        SimpleNamespace(
+            get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
+        )
     )
     plan.card_of = linear_kernel.card_of = lambda _: card
     plan.Launch.run = build

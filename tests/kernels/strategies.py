@@ -21,7 +21,9 @@ def tensors(draw, shape, dtype, scale=1.0, offset=0.0):
     # What lies between the elements is NaN, so that a read outside the tensor shows.
     filler = {"fill_value": True if dtype == torch.bool else torch.nan, "dtype": dtype, "device": DEVICE}
     if layout == "permuted":
-        view = torch.empty_permuted(shape, draw(st.permutations(range(len(shape)))), dtype=dtype, device=DEVICE)
+        view = torch.empty_permuted(
+            shape, draw(st.permutations(range(len(shape)))), dtype=dtype, device=DEVICE
+        )
     elif layout == "unaligned":
         view = torch.full((values.numel() + 2,), **filler)[1:-1].view(shape)
     else:
@@ -34,15 +36,23 @@ def tensors(draw, shape, dtype, scale=1.0, offset=0.0):
 def broadcasts(draw, shape, dtype, keep_last=False, **distribution):
     """A tensor that broadcasts to `shape`, sometimes already expanded."""
     kept = [draw(st.booleans()) or (keep_last and axis == len(shape) - 1) for axis in range(len(shape))]
-    tensor = draw(tensors([size if keep else 1 for size, keep in zip(shape, kept, strict=True)], dtype, **distribution))
+    tensor = draw(
+        tensors([size if keep else 1 for size, keep in zip(shape, kept, strict=True)], dtype, **distribution)
+    )
     return tensor.expand(shape) if draw(st.booleans()) else tensor
 
 
 def assert_kernel_matches_reference(kernel, operator, *arguments):
-    exact_arguments = [torch.float64 if isinstance(each, torch.dtype) else each for each in in_float64(arguments)]
+    exact_arguments = [
+        torch.float64 if isinstance(each, torch.dtype) else each for each in in_float64(arguments)
+    ]
     expected, exact = operator.reference(*arguments), operator.reference(*exact_arguments)
     for _ in range(2 if DEVICE == "cuda" else 1):  # On a GPU, later calls replay the first one's plan.
         results = kernel.launch(*arguments)
-        triples = [(results, expected, exact)] if torch.is_tensor(results) else zip(results, expected, exact, strict=True)
+        triples = (
+            [(results, expected, exact)]
+            if torch.is_tensor(results)
+            else zip(results, expected, exact, strict=True)
+        )
         for result, eager, truth in triples:
             assert_as_accurate(result, eager, truth)

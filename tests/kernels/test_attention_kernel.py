@@ -25,7 +25,9 @@ def rotations(draw, size):
 
 
 def tables(shape, entries, dtype):
-    return st.lists(broadcasts((*shape[:3], entries), dtype, keep_last=True, scale=0.7), min_size=2, max_size=2)
+    return st.lists(
+        broadcasts((*shape[:3], entries), dtype, keep_last=True, scale=0.7), min_size=2, max_size=2
+    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -42,7 +44,9 @@ def test_rotary_matches_reference(dtype, data, shape):
     [((1, 3), (5, 0, 130)), ((1, 2), (600, 257)), ((37, 70), (0, 19))],
     ids=["decode", "split keys", "prefill"],
 )
-@given(data=st.data(), size=sizes(16, 8, 80, 96, 256), score=sizes(*SCORES), cache=sizes("grow", "copy", "none"))
+@given(
+    data=st.data(), size=sizes(16, 8, 80, 96, 256), score=sizes(*SCORES), cache=sizes("grow", "copy", "none")
+)
 def test_attention_matches_reference(dtype, lengths, pasts, data, size, score, cache):
     batch, key_heads, group = data.draw(sizes((2, 1, 3), (1, 2, 1), (1, 2, 2), (1, 1, 1), (0, 1, 1)))
     queries, past_length, value_size = data.draw(st.tuples(sizes(*lengths), sizes(*pasts), sizes(size, 24)))
@@ -52,8 +56,12 @@ def test_attention_matches_reference(dtype, lengths, pasts, data, size, score, c
     k, v = (data.draw(tensors((batch, key_heads, new_length, each), dtype)) for each in (size, value_size))
     past = []
     if length > new_length:
-        past = [data.draw(tensors((batch, key_heads, past_length, each), dtype)) for each in (size, value_size)]
-    operands = [data.draw(broadcasts((batch, heads, queries, length), each or dtype)) for each in SCORES[score]]
+        past = [
+            data.draw(tensors((batch, key_heads, past_length, each), dtype)) for each in (size, value_size)
+        ]
+    operands = [
+        data.draw(broadcasts((batch, heads, queries, length), each or dtype)) for each in SCORES[score]
+    ]
     width, interleaved, entries = data.draw(rotations(size))
     rotated = [data.draw(st.just([]) | tables(each.shape, entries, dtype)) for each in (q, k)]
     causal, zero_empty_rows = data.draw(st.booleans()), data.draw(st.booleans())
@@ -65,7 +73,9 @@ def attend(launch, q, k, v, operands=(), score="x0 * 0.25", causal=False, zero=T
     return launch(q, k, v, list(operands), score, causal, zero, [], [], 0, False, list(past), cache)
 
 
-LAUNCHES = pytest.mark.parametrize("launch", [attention_kernel.launch, attention.reference], ids=["kernel", "reference"])
+LAUNCHES = pytest.mark.parametrize(
+    "launch", [attention_kernel.launch, attention.reference], ids=["kernel", "reference"]
+)
 
 
 @LAUNCHES

@@ -26,7 +26,9 @@ def test_kernels_and_references_agree_on_each_function(name):
     torch.testing.assert_close(result, evaluate(formula, x), equal_nan=True, rtol=5e-6, atol=1e-30)
 
 
-@pytest.mark.parametrize("text", ["__import__('os')", "x0.__class__", "open(x0)", "t0 = x0", "'text'", "[x0]", ""])
+@pytest.mark.parametrize(
+    "text", ["__import__('os')", "x0.__class__", "open(x0)", "t0 = x0", "'text'", "[x0]", ""]
+)
 def test_anything_but_arithmetic_is_refused(text):
     with pytest.raises(ValueError, match="not a formula"):
         evaluate(text, torch.ones(1))

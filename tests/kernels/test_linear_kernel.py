@@ -14,16 +14,24 @@ EPILOGUES = {
     "x0 * 0.5 * (1.0 + erf(x0 * 0.7071067811865476))": (1, 0),
     "t0 = x0 * sigmoid(x0); t0 * x1 + x2": (2, 1),
 }
-PROLOGUES = {"": False, "(x0 - x1) * rsqrt(x2 + 1e-05) * x3 + 0.25": True, "x0 * rsqrt(x2 + 1e-06) / x3": False}
+PROLOGUES = {
+    "": False,
+    "(x0 - x1) * rsqrt(x2 + 1e-05) * x3 + 0.25": True,
+    "x0 * rsqrt(x2 + 1e-06) / x3": False,
+}
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("heights", [(1,), (5, 2, 16, 0), (17, 131)], ids=["one row", "few rows", "many rows"])
+@pytest.mark.parametrize(
+    "heights", [(1,), (5, 2, 16, 0), (17, 131)], ids=["one row", "few rows", "many rows"]
+)
 @given(data=st.data(), depth=sizes(64, 13, 96, 521), epilogue=sizes(*EPILOGUES), prologue=sizes(*PROLOGUES))
 def test_linear_matches_reference(dtype, heights, data, depth, epilogue, prologue):
     height, (count, operand_count) = data.draw(sizes(*heights)), EPILOGUES[epilogue]
     width = sizes(16, 1, 7, 37)
-    widths = [data.draw(width)] * count if epilogue else data.draw(st.lists(width, min_size=1, max_size=count))
+    widths = (
+        [data.draw(width)] * count if epilogue else data.draw(st.lists(width, min_size=1, max_size=count))
+    )
     x = data.draw(tensors((height, depth), dtype))
     weights = [data.draw(tensors((each, depth), dtype, scale=depth**-0.5)) for each in widths]
     biases = [data.draw(st.none() | tensors((each,), dtype)) for each in widths]
@@ -46,12 +54,16 @@ def test_one_row_of_any_length(depth):
 
 @needs_gpu
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("shape", [(1, 300_007, 64), (1, 4096, 14336), (9, 4099, 4096), (2053, 4099, 1024)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(1, 300_007, 64), (1, 4096, 14336), (9, 4099, 4096), (2053, 4099, 1024)], ids=str
+)
 def test_large_shapes(dtype, shape):
     height, width, depth = shape
     x, weight = (torch.randn(rows, depth, device=DEVICE, dtype=dtype) for rows in (height, width))
     arguments = (x, [weight, weight.flip(0)], [], [], "x0 * sigmoid(x0) * x1 * 0.001", dtype)
-    assert_kernel_matches_reference(linear_kernel, linear, *arguments, [], "x0 * rsqrt(x2) * 0.1", False, True)
+    assert_kernel_matches_reference(
+        linear_kernel, linear, *arguments, [], "x0 * rsqrt(x2) * 0.1", False, True
+    )
     assert_kernel_matches_reference(linear_kernel, linear, *plain(x, weight))
 
 
@@ -70,5 +82,7 @@ def test_tf32_follows_the_pytorch_setting():
     errors = {}
     for precision in ("high", "highest"):
         torch.set_float32_matmul_precision(precision)
-        errors[precision] = (linear_kernel.launch(*plain(x, weight))[0] - x.double() @ weight.double().T).abs().max()
+        errors[precision] = (
+            (linear_kernel.launch(*plain(x, weight))[0] - x.double() @ weight.double().T).abs().max()
+        )
     assert errors["highest"] < 2e-4 < 5e-3 < errors["high"]

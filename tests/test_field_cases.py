@@ -1,0 +1,82 @@
+"""Five cases in which injecting kernels by class and attribute name crashes or writes garbage."""
+
+import pytest
+import torch
+import transformers as hf
+
+from tests.models import assert_generates_as_eager, build, compiled, generate, padded_batch, tokenizer
+from tests.support import DEVICE, operators_run
+
+
+def assert_pipeline_as_eager(model, **arguments):
+    def texts(model):
+        torch.manual_seed(0)
+        pipeline = hf.pipeline("text-generation", model=model, tokenizer=tokenizer(), device=DEVICE)
+        return pipeline(
+            ["w5 w9 w11 w40", "w7 w8"], batch_size=2, max_new_tokens=8, min_new_tokens=8, **arguments
+        )
+
+    fast, expected = compiled(model), texts(model)
+    assert texts(fast) == expected
+    with operators_run() as operators:
+        texts(fast)
+    assert operators["fxinject::attention"] == 2 * 8
+
+
+def assert_logits_near_eager(fast, model, **arguments):
+    """Half precision may flip a near tie, so steps are compared for as long as the tokens agree."""
+    ours, eager = (
+        generate(each, **arguments, output_logits=True, return_dict_in_generate=True)
+        for each in (fast, model)
+    )
+    agreeing = (ours.sequences == eager.sequences)[:, -13:-1].cumprod(1).bool()
+    assert agreeing.sum() >= agreeing.numel() / 2
+    logits = [torch.stack(each.logits, 1)[agreeing] for each in (ours, eager)]
+    torch.testing.assert_close(*logits, atol=0.03, rtol=0.01)
+    with operators_run() as operators:
+        generate(fast, **arguments)
+    assert operators["fxinject::attention"] == 2 * 12
+
+
+@pytest.mark.parametrize(
+    "variant", [{}, {"do_layer_norm_before": False, "word_embed_proj_dim": 32}], ids=["1.3b", "350m"]
+)
+def test_opt_needs_no_policy(variant):
+    model = build("opt", **variant)
+    assert_generates_as_eager(compiled(model), model, **padded_batch((7,)))
+
+
+def test_grouped_query_llama_samples_from_a_batch_padded_to_96_in_float16():
+    model = build("llama", dtype=torch.float16)
+    assert_logits_near_eager(compiled(model), model, **padded_batch((9, 3, 20), width=96), do_sample=True)
+
+
+def test_bloom_generates_without_a_cache():
+    model = build("bloom")
+    fast = compiled(model)
+    for do_sample in (False, True):
+        assert_generates_as_eager(fast, model, **padded_batch(), use_cache=False, do_sample=do_sample)
+
+
+def test_bart_returns_ten_sequences_from_beams_and_its_encoder_is_fused():
+    model = build("bart")
+    fast, arguments = (
+        compiled(model),
+        {**padded_batch(side="right"), "num_beams": 10, "num_return_sequences": 10},
+    )
+    assert_generates_as_eager(fast, model, **arguments)
+    with operators_run() as operators:
+        generate(fast, **arguments)
+    assert operators["fxinject::attention"] == 2 + 4 * 12
+
+
+def test_gpt_neo_samples_ten_sequences_in_a_pipeline():
+    assert_pipeline_as_eager(build("gpt_neo"), do_sample=True, num_return_sequences=10)
+
+
+def test_gptj_runs_in_float16_with_transposed_weights_and_in_a_pipeline():
+    model = build("gptj")
+    for parameter in model.transformer.h.parameters():
+        parameter.data = parameter.data.t().contiguous().t()
+    assert_pipeline_as_eager(model, do_sample=False)
+    assert_logits_near_eager(compiled(model.half()), model, **padded_batch())
