@@ -61,7 +61,7 @@ class Compiler:
         try:
             compiled = self._fuse(graph, inputs, report)
         except CannotCapture as obstacle:
-            report.missed.append(Miss("graph", str(obstacle)))
+            report = Report(missed=[Miss("graph", str(obstacle))])
             compiled = self._lower(graph, inputs, report)
         log.info("%s", report)
         self.tally.reports.append(report)
@@ -77,8 +77,12 @@ class Compiler:
         differentiable = needs_gradients(inputs)
         captured, under_autocast = capture(graph, inputs, differentiable)
         with torch.no_grad(), autocast_disabled():
-            with fake_tensors():
-                rewrite(captured, report, self.options.disable, self.grows_caches)
+            try:
+                with fake_tensors():
+                    rewrite(captured, report, self.options.disable, self.grows_caches)
+            except Exception as error:  # A fault in a pass must not cost the user their run.
+                log.warning("A pass failed, so this graph runs unfused. Please report this.", exc_info=True)
+                raise CannotCapture(f"a pass failed: {first_line(error)}") from error
             log.debug("rewritten graph:\n%s", captured.graph)
             compiled = self._lower(captured, inputs, report)
         if under_autocast:  # The graph now spells its casts out.

@@ -61,4 +61,8 @@ def apply_formula(
 def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     if _INTERPRETED:
         left, right = left.to(tl.float32), right.to(tl.float32)
-    return tl.dot(left, right, total, input_precision=PRECISION)
+    if left.dtype == tl.float32 and PRECISION == "ieee":
+        # One running sum over a long axis loses more than cuBLAS does. Triton would fold a plain add back in.
+        return tl.fma(tl.dot(left, right, input_precision=PRECISION), 1.0, total)
+    else:
+        return tl.dot(left, right, total, input_precision=PRECISION)

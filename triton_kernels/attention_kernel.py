@@ -14,8 +14,9 @@ from .attention import LARGEST_HEAD, RESULT_ORDER
 from .cache import make_room
 from .card import dot_precision
 from .formula_kernel import triton_function
-from .plan import Plan, Slot, run
+from .plan import Plan, Slot
 from .rotary_kernel import fill_cache, load_rotated, plan_fill, table_arguments
+from .runner import run
 from .tiles import attention_tile, keys_per_split, lanes_for
 
 

@@ -10,7 +10,8 @@ from .card import card_of, dot_precision
 from .formula_kernel import triton_function
 from .linear import reference
 from .norm_kernel import plan_norm, row_moments, store_normed_rows
-from .plan import Plan, Slot, run
+from .plan import Plan, Slot
+from .runner import run
 from .tiles import FEW_ROWS, linear_tile, norm_tile
 
 
@@ -35,22 +36,69 @@ def _find_section(
 
 
 @triton.jit
-def _load_input(
+def _products_of_one_row(
     x: tl.tuple,
+    weights: tl.tuple,
     norm_operands: tl.tuple,
-    moments: tl.tuple,
-    index: tl.tuple,
-    limits: tl.tuple,
+    normed: tl.tuple,
+    columns: tl.tensor,
+    width: tl.tensor,
+    DEPTH: tl.constexpr,
     PROLOGUE: tl.constexpr,
-    DTYPE: tl.constexpr,
-) -> tl.tensor:
-    value = load(x, index, limits)
-    if PROLOGUE is not None:
-        inputs = (value.to(tl.float32), moments[0], moments[1])
-        normed = apply_formula(PROLOGUE, inputs, norm_operands, index, limits)
-        # The formula need not be finite past the end of a row, and NaN times zero is NaN.
-        value = tl.where(index[1] < limits[1], normed, 0.0).to(DTYPE)
-    return value
+    CENTRED: tl.constexpr,
+    STEP: tl.constexpr,
+    NORM_BLOCK: tl.constexpr,
+) -> tl.tuple:
+    """One row is bound by memory alone. Plain multiply-adds allow tiles narrow enough to fill the card."""
+    row, lanes = tl.zeros((1, 1), tl.int32), tl.arange(0, STEP)[None, :]
+    sums = tl.zeros((columns.shape[0], STEP), tl.float32)
+    up_sums = sums
+    for start in tl.static_range(0, DEPTH, STEP):
+        tile = load(weights[0], (columns[:, None], start + lanes), (width, DEPTH), ONCE=True)
+        if len(weights) > 1:
+            up_tile = load(weights[1], (columns[:, None], start + lanes), (width, DEPTH), ONCE=True)
+        value = load(x, (row, start + lanes), (DEPTH,)).to(tl.float32)
+        if PROLOGUE is not None:
+            if start == 0:  # After the first weights were asked for, so that they arrive meanwhile.
+                moments = row_moments(x, None, row, (1, DEPTH), CENTRED, NORM_BLOCK)
+            inputs = (value, moments[0], moments[1])
+            value = apply_formula(PROLOGUE, inputs, norm_operands, (row, start + lanes), (DEPTH,))
+            # The formula need not be finite past the end of the row, and NaN times zero is NaN.
+            value = tl.where(start + lanes < DEPTH, value, 0.0).to(tile.dtype).to(tl.float32)
+        sums += tile.to(tl.float32) * value
+        if len(weights) > 1:
+            up_sums += up_tile.to(tl.float32) * value
+    products = tl.sum(sums, 1)[None, :], tl.sum(up_sums, 1)[None, :]
+    if normed is not None:  # noqa: SIM102 (only the outer condition is known at compile time)
+        if tl.program_id(0) == 0:
+            store_normed_rows(
+                x, None, norm_operands, normed, None, row, (1, DEPTH), moments, PROLOGUE, NORM_BLOCK
+            )
+    return products
+
+
+@triton.jit
+def _products_of_many_rows(
+    x: tl.tuple,
+    weights: tl.tuple,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    DEPTH: tl.constexpr,
+    PRECISION: tl.constexpr,
+    STEP: tl.constexpr,
+) -> tl.tuple:
+    product = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
+    up = product
+    for start in range(0, DEPTH, STEP):
+        depth = start + tl.arange(0, STEP)
+        left = load(x, (rows, depth[None, :]), (height, DEPTH))
+        where = (columns[None, :], depth[:, None])
+        product = dot(left, load(weights[0], where, (width, DEPTH)), product, PRECISION)
+        if len(weights) > 1:
+            up = dot(left, load(weights[1], where, (width, DEPTH)), up, PRECISION)
+    return product, up
 
 
 @triton.jit
@@ -83,7 +131,6 @@ def fxinject_linear(
     NORM_BLOCK: tl.constexpr,
 ) -> None:
     GATED: tl.constexpr = len(weights) > len(WIDTHS)
-    DTYPE: tl.constexpr = weights[0][0].dtype.element_ty
     row_block, block = 0, tl.program_id(0)
     if ROWS > 1:
         # Programs run through bands of 8 row blocks, so that a band's inputs stay in L2.
@@ -93,41 +140,13 @@ def fxinject_linear(
     rows = row_block * ROWS + tl.arange(0, ROWS)[:, None]
     weight, section, first_column, offset, width = _find_section(block, weights, WIDTHS, COLUMNS)
     columns = first_column + tl.arange(0, COLUMNS)
-    lanes = tl.arange(0, STEP)
-    x_limits, weight_limits = (height, DEPTH), (width, DEPTH)
-
+    chosen = (weight, weights[1]) if GATED else (weight,)
     if ROWS == 1:
-        # The first weights are asked for early, so that they arrive while the norm is reduced.
-        tile = load(weight, (columns[:, None], lanes[None, :]), weight_limits, ONCE=True)
-        if GATED:
-            up_tile = load(weights[1], (columns[:, None], lanes[None, :]), weight_limits, ONCE=True)
-    moments = ()
-    if PROLOGUE is not None:
-        moments = row_moments(x, None, rows, x_limits, CENTRED, NORM_BLOCK)
-
-    if ROWS == 1:
-        # One row is bound by memory alone. Plain multiply-adds allow tiles narrow enough to fill the card.
-        sums, up_sums = tl.zeros((COLUMNS, STEP), tl.float32), tl.zeros((COLUMNS, STEP), tl.float32)
-        for start in tl.static_range(0, DEPTH, STEP):
-            depth = start + lanes[None, :]
-            if start > 0:
-                tile = load(weight, (columns[:, None], depth), weight_limits, ONCE=True)
-                if GATED:
-                    up_tile = load(weights[1], (columns[:, None], depth), weight_limits, ONCE=True)
-            row = _load_input(x, norm_operands, moments, (rows, depth), x_limits, PROLOGUE, DTYPE)
-            sums += tile.to(tl.float32) * row.to(tl.float32)
-            if GATED:
-                up_sums += up_tile.to(tl.float32) * row.to(tl.float32)
-        product, up = tl.sum(sums, 1)[None, :], tl.sum(up_sums, 1)[None, :]
+        product, up = _products_of_one_row(
+            x, chosen, norm_operands, normed, columns, width, DEPTH, PROLOGUE, CENTRED, STEP, NORM_BLOCK
+        )
     else:
-        product, up = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
-        for start in range(0, DEPTH, STEP):
-            depth = start + lanes
-            left = _load_input(x, norm_operands, moments, (rows, depth[None, :]), x_limits, PROLOGUE, DTYPE)
-            where = (columns[None, :], depth[:, None])
-            product = dot(left, load(weight, where, weight_limits), product, PRECISION)
-            if GATED:
-                up = dot(left, load(weights[1], where, weight_limits), up, PRECISION)
+        product, up = _products_of_many_rows(x, chosen, rows, columns, height, width, DEPTH, PRECISION, STEP)
 
     columns = columns[None, :]
     for number in tl.static_range(len(WIDTHS)):
@@ -138,11 +157,6 @@ def fxinject_linear(
             products = (product, _add_bias(up, biases[1], columns, width))
         product = apply_formula(EPILOGUE, products, operands, (rows, columns), (height, width))
     store(result, (rows, offset + columns), (height, offset + width), product)
-    if normed is not None:  # noqa: SIM102 (only the outer condition is known at compile time)
-        if block == 0:
-            store_normed_rows(
-                x, None, norm_operands, normed, None, rows, x_limits, moments, PROLOGUE, NORM_BLOCK
-            )
 
 
 def plan_linear(
@@ -162,20 +176,21 @@ def plan_linear(
 ) -> None:
     (x,) = inputs
     height, depth = x.shape
-    kept = []
-    if prologue and height > FEW_ROWS:
-        # Every block of columns would repeat the norm, which is only free for a few rows.
-        plan_norm(plan, [x], norm_operands, prologue, centred, weights[0].dtype)
-        (x,) = kept = plan.results
-        prologue, norm_operands = "", []
-    normed = plan.empty(x.shape, weights[0].dtype) if prologue and keep_normed else None
-
     gated = bool(epilogue) and len(weights) == 2
     widths = tuple(weight.shape[0] for weight in (weights[:1] if gated else weights))
     sizes = widths * 2 if gated else widths
     shape = (height, sum(widths))
+    tile = linear_tile(plan.card, *shape, weights[0], gated, bool(prologue))
+
+    kept, normed = [], None
+    if prologue and tile.rows > 1:
+        # Every block of columns would repeat the norm. Past one row that costs more than a launch.
+        plan_norm(plan, [x], norm_operands, prologue, centred, weights[0].dtype)
+        (x,) = kept = plan.results
+        prologue, norm_operands = "", []
+    elif keep_normed:
+        kept = [normed := plan.empty(x.shape, weights[0].dtype)]
     result = plan.empty(shape, dtype)
-    tile = linear_tile(plan.card, *shape, depth, weights[0].dtype.itemsize, gated, weights[0].strides[1] == 1)
     across = sum(triton.cdiv(width, tile.columns) for width in widths)
     given = iter(biases)
     present = zip(has_bias or (False,) * len(weights), sizes, strict=True)
@@ -202,9 +217,9 @@ def plan_linear(
         ROWS=tile.rows,
         COLUMNS=tile.columns,
         STEP=tile.step,
-        NORM_BLOCK=max(16, norm_tile(depth).columns // tile.rows),
+        NORM_BLOCK=norm_tile(depth).columns,
     )
-    plan.results = [result, *([normed] if normed else kept if keep_normed else [])]
+    plan.results = [result, *kept] if keep_normed else [result]
 
 
 def launch(

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from .access import apply_formula, load, store
 from .formula_kernel import triton_function
-from .plan import Plan, Slot, run
+from .plan import Plan, Slot
+from .runner import run
 from .tiles import norm_tile
 
 

@@ -15,15 +15,13 @@ _LIBRARY = torch.library.Library("fxinject", "DEF")
 def define_operator(schema: str, reference: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     """Defines an inference operator. On CUDA it calls `launch` in the module `<name>_kernel`."""
     name = _LIBRARY.define(schema, tags=(torch.Tag.flexible_layout,))
-    launch = None
 
-    def on_cuda(*args: Any) -> Any:
-        nonlocal launch
-        if launch is None:  # Imported late, since Triton does not exist on every platform.
-            launch = importlib.import_module(f"{__package__}.{name}_kernel").launch
+    def launch(*args: Any) -> Any:
+        nonlocal launch  # Replaces itself on first use, since Triton does not exist on every platform.
+        launch = importlib.import_module(f"{__package__}.{name}_kernel").launch
         return launch(*args)
 
-    _LIBRARY.impl(name, on_cuda, "CUDA")
+    _LIBRARY.impl(name, lambda *args: launch(*args), "CUDA")
     _LIBRARY.impl(name, reference, "CompositeExplicitAutograd")
     _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"fxinject::{name}", fake, lib=_LIBRARY)
@@ -32,7 +30,7 @@ def define_operator(schema: str, reference: Callable[..., Any], fake: Callable[.
 
     def direct(*args: Any) -> Any:
         with profiler_range(label):
-            return on_cuda(*args) if args[0].is_cuda else reference(*args)
+            return launch(*args) if args[0].is_cuda else reference(*args)
 
     call_directly_from_inductor(operator, direct)
     return operator

@@ -7,7 +7,8 @@ import triton.language as tl
 from torch import Tensor
 
 from .access import ABSENT, is_present, load, store
-from .plan import Plan, Slot, View, run
+from .plan import Plan, Slot, View
+from .runner import run
 from .tiles import lanes_for
 
 

@@ -1,4 +1,7 @@
-"""Tile choices. They depend on shapes and the card alone, so no call ever pauses to tune."""
+"""Tile choices. They depend on shapes and the card alone, so no call ever pauses to tune.
+
+The half-precision ones come from sweeps on an H200 over the shapes of 1B to 8B models.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,6 +9,7 @@ from typing import NamedTuple
 from triton import cdiv, next_power_of_2
 
 from .card import Card
+from .plan import Slot
 
 FEW_ROWS = 16
 """Up to this many rows a product is bound by reading its weights, as in a decode step."""
@@ -46,35 +50,35 @@ def norm_tile(width: int) -> Tile:
     return Tile(rows=max(1, 1024 // columns), columns=columns, step=columns, warps=8 if columns > 2048 else 4)
 
 
-def _single_row_tile(width: int, depth: int, itemsize: int, gated: bool, depth_is_dense: bool) -> Tile:
+def _single_row_tile(depth: int, gated: bool, normed: bool, depth_is_dense: bool) -> Tile:
     if not depth_is_dense:
-        return Tile(1, 16, min(lanes_for(depth), 512), warps=8)
-    step = min(lanes_for(depth), 2048)
-    return Tile(1, 2 if gated else 4, step, warps=4 if step >= 1024 else 2)
+        return Tile(1, 8, min(lanes_for(depth), 1024), warps=8)
+    # Each program repeats the norm, so with one it takes more weights. Without, narrow tiles gain up to 25%.
+    step = min(lanes_for(depth), 4096 if normed and depth % 4096 == 0 else 2048)
+    return Tile(1, 4 if normed and not gated and depth > 1024 else 2, step, warps=8 if step > 2048 else 4)
 
 
-def linear_tile(
-    card: Card, height: int, width: int, depth: int, itemsize: int, gated: bool, depth_is_dense: bool
-) -> Tile:
+def linear_tile(card: Card, height: int, width: int, weight: Slot, gated: bool, normed: bool) -> Tile:
+    depth, itemsize = weight.shape[1], weight.dtype.itemsize
     if height == 1:
-        tile = _single_row_tile(width, depth, itemsize, gated, depth_is_dense)
+        tile = _single_row_tile(depth, gated, normed, weight.strides[1] == 1)
         if 0 < cdiv(depth, tile.step) <= _MOST_UNROLLED_STEPS:
             return tile
     if not card.has_tensor_cores:
         tile = Tile(16, 32, 32, warps=4, stages=1)
+    elif itemsize == 4 and height <= FEW_ROWS:
+        tile = Tile(16, 32, 64, warps=4, stages=4)
     elif height <= FEW_ROWS:
-        tile = Tile(16, 32, 512 // itemsize, warps=4, stages=4)
+        tile = Tile(16, 64, 128, warps=4, stages=5) if gated else Tile(16, 32, 256, warps=4, stages=4)
     else:
-        # The largest tile that still gives every processor work.
+        # The largest tile that still gives most processors work. A gate takes half of the columns.
         weights = 2 if gated else 1
-        sizes = [(128, 256, 8), (128, 128, 8), (64, 128, 4), (64, 64, 4), (64, 32 * weights, 4)]
-        for rows, columns, warps in sizes[2 if itemsize == 4 else 0 :]:
-            if (
-                rows < 2 * height
-                and cdiv(height, rows) * cdiv(width * weights, columns) >= 0.8 * card.processors
-            ):
+        sizes = [(128, 256, 8), (128, 128, 8), (128, 64, 4), (64, 64, 4), (64, 32 * weights, 4)]
+        for rows, columns, warps in sizes[3 if itemsize == 4 else 0 :]:
+            tile = Tile(rows, columns // weights, 32 if itemsize == 4 else 8192 // rows, warps, stages=4)
+            programs = cdiv(height, rows) * cdiv(width, tile.columns)
+            if rows < 2 * height and programs >= 0.7 * card.processors:
                 break
-        tile = Tile(rows, columns // weights, (128 if columns > 64 else 256) // itemsize, warps, stages=4)
     tile = tile._replace(step=min(tile.step, lanes_for(depth)))
 
     def shared_bytes(tile: Tile) -> int:
@@ -91,9 +95,11 @@ def attention_tile(
     if not card.has_tensor_cores or itemsize == 4:
         tile = Tile(16 if rows <= 16 or value_lanes > 64 else 32, 0, 32, warps=4, stages=2)
     elif rows <= 16:
-        tile = Tile(16, 0, 128 if value_lanes <= 128 else 64, warps=4, stages=3)
+        tile = Tile(16, 0, 128 if value_lanes <= 128 else 64, warps=4, stages=2)
     else:
-        tile = Tile(64, 0, 64 if value_lanes <= 128 else 32, warps=4, stages=3)
+        tile = (
+            Tile(64, 0, 64, warps=4, stages=2) if value_lanes == 128 else Tile(64, 0, 32, warps=4, stages=3)
+        )
 
     def shared_bytes(tile: Tile) -> int:
         per_key = (key_lanes + value_lanes) * itemsize + tile.rows * operand_bytes
@@ -104,5 +110,5 @@ def attention_tile(
 
 def keys_per_split(card: Card, programs: int, length: int, step: int) -> int:
     """Keys are split until the card is full, but never so finely that the merge costs more than it saves."""
-    splits = max(1, card.processors // max(1, programs))
+    splits = max(1, 2 * card.processors // max(1, programs))
     return cdiv(max(cdiv(length, splits), 256), step) * step

@@ -13,7 +13,7 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
-from fxinject.triton_kernels import attention_kernel, linear_kernel, norm_kernel, plan, rotary_kernel
+from fxinject.triton_kernels import attention_kernel, linear_kernel, norm_kernel, rotary_kernel, runner
 from fxinject.triton_kernels.card import KNOWN_CARDS
 
 NORM = "(x0 - x1) * rsqrt(x2 + 1e-05) * x3"
@@ -65,8 +65,8 @@ def make_calls(half):
 
 
 def pretend_to_have(card):
-    def build(launch, tensors, addresses, stream):
-        built = launch.kernel.warmup(*launch.bind(tensors), grid=(1,), **launch.options)
+    def build(launch, tensors):
+        built = launch.kernel.warmup(*launch.bind(tensors.__getitem__), grid=(1,), **launch.options)
         print(
             json.dumps(
                 {"kernel": built.name, "shared": built.metadata.shared, "mma": "mma" in built.asm["ptx"]}
@@ -79,8 +79,8 @@ def pretend_to_have(card):
             get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
         )
     )
-    plan.card_of = linear_kernel.card_of = lambda _: card
-    plan.Launch.run = build
+    runner.card_of = linear_kernel.card_of = lambda _: card
+    runner._launch = build
 
 
 if __name__ == "__main__":

@@ -1,0 +1,64 @@
+"""Replays, which a CPU never makes, against a stand-in for the compiled kernel."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from fxinject.triton_kernels import runner
+
+
+@pytest.fixture
+def scale(monkeypatch):
+    """A call that plans one launch, and the log of what happened."""
+    log = []
+
+    def first_launch(launch, tensors):
+        log.append("planned")
+        return SimpleNamespace(
+            function="function", packed_metadata="metadata", run=lambda *args: log.append(args)
+        )
+
+    def planner(plan, inputs, factor):
+        x, y = inputs
+        plan.results = [result := plan.empty(x.shape, x.dtype)]
+        kernel = SimpleNamespace(arg_names=["x", "others", "FACTOR"])
+        others = [y.view(*x.shape), result.view(*x.shape)]
+        plan.launch(kernel, 7, 4, x=x.view(*x.shape), others=others, FACTOR=factor)
+
+    monkeypatch.setattr(runner, "_launch", first_launch)
+    monkeypatch.setattr(
+        runner, "driver", SimpleNamespace(active=SimpleNamespace(get_current_stream=lambda _: 5))
+    )
+    return lambda x, y, factor=2: runner.run(planner, [(x, y)], factor)[0], log
+
+
+def test_a_replay_launches_with_the_new_addresses(scale):
+    call, log = scale
+    call(torch.ones(2, 4), torch.ones(2, 4))
+    x, y = torch.ones(2, 4), torch.ones(2, 4)
+    result = call(x, y)
+    views = [(each.data_ptr(), 4, 1) for each in (x, y, result)]
+    assert log == [
+        "planned",
+        (7, 1, 1, 5, "function", "metadata", None, None, None, views[0], tuple(views[1:]), 2),
+    ]
+
+
+def test_each_layout_is_planned_once(scale):
+    call, log = scale
+    x = torch.ones(2, 4)
+    others = [x, x.clone(), x.half(), torch.ones(4, 2).T, torch.ones(9)[1:].view(2, 4)]
+    for _ in range(3):
+        for y in others:
+            call(x, y)
+        call(x, x, factor=3)
+    assert log.count("planned") == len(others) + 1
+    assert len(log) == 3 * (len(others) + 1)
+
+
+def test_tensors_on_two_devices_are_refused(scale):
+    call, _ = scale
+    other = torch.ones(2, device="cuda" if torch.cuda.is_available() else "meta")
+    with pytest.raises(RuntimeError, match="same device"):
+        call(torch.ones(2), other)
