@@ -27,17 +27,17 @@ real_tensors = _disable_current_modes
 
 # Cheap forms of what each launch does. Inductor's generated code uses the same ones.
 
+_guards: Any = torch._C._dynamo.guards
 profiler_range = torch._C._profiler._RecordFunctionFast
-restrided = torch._C._dynamo.guards._reinterpret_tensor
-empty_strided_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda
-empty_strided_on_cpu = torch._C._dynamo.guards._empty_strided_cpu
+restrided = _guards._reinterpret_tensor
+empty_strided_on_current_gpu = _guards._empty_strided_cuda
+empty_strided_on_cpu = _guards._empty_strided_cpu
 current_gpu = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)  # CPU builds lack it.
 
 
 def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """A test of whether other tensors have the same sizes, strides, dtypes and devices as these."""
-    guards: Any = torch._C._dynamo.guards.TensorGuards
-    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 # Operators.
@@ -120,7 +120,8 @@ def compile_with_inductor(
 
 
 def call_directly_from_inductor(operator: Any, function: Callable[..., Any]) -> None:
-    """Makes Inductor's generated code call `function` in place of `operator`, saving the dispatcher's 5 us."""
+    """Makes Inductor's generated code call `function` in place of `operator`. The dispatcher costs more than
+    a launch does, and its debug check would object to a grown cache sharing memory with its past."""
     operator.overloadpacket.direct = function
     name = f"torch.ops.{operator.overloadpacket}"
 
@@ -185,7 +186,7 @@ class CompileCall(NamedTuple):
 
 
 def intercept_compile(handle: Callable[[CompileCall, Any, Callable[[Any], Any]], Any]) -> None:
-    """Routes `torch.compile` through `handle(call, target, stock)`, where `stock(target)` is the usual result.
+    """Routes `torch.compile` through `handle(call, target, stock)`; `stock(target)` is the usual result.
 
     PyTorch shows a backend only graphs, never the module, so there is no supported way to reach `generate`.
     """

@@ -110,7 +110,7 @@ def _peeled(b: Builder, x: Node, factors: list[Any] | None) -> Node:
     """`x` without widening casts and, if `factors` is there to collect them, without constant factors."""
     if calls(x, PERMUTE, RESHAPE, EXPAND):
         inner = _peeled(b, source(x), factors)
-        rebuild = {PERMUTE: b.permute, RESHAPE: b.reshape, EXPAND: b.expand}[x.target]
+        rebuild: Any = b.permute if calls(x, PERMUTE) else b.reshape if calls(x, RESHAPE) else b.expand
         return x if inner is source(x) else rebuild(inner, inputs(x)[1])
     if is_widening(x):
         return _peeled(b, source(x), factors)

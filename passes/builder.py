@@ -99,7 +99,8 @@ class Builder:
         Axes that `x` repeats along stay unexpanded wherever the reshape does not merge them with others.
         """
         x = self.with_rank(x, len(old))
-        expanded, reshaped = list(shape(x)), []
+        expanded = list(shape(x))
+        reshaped: list[Size] = []
         for before, after in _matching_runs(old, new):
             if all(same(size, 1) for size in expanded[before]):
                 reshaped += [1] * len(new[after])
@@ -123,7 +124,7 @@ def _matching_runs(old: Sequence[Size], new: Sequence[Size]) -> list[tuple[slice
 
 
 def replace(old: Node, new: Node) -> None:
-    """Makes all users of `old` read `new`, and drops what only `old` needed. Views that come too early move."""
+    """Makes all users of `old` read `new`, and drops what only `old` needed. Views move down if they must."""
     old.replace_all_uses_with(new)
     _sink_users(new)
     erase_if_dead(old)

@@ -1,4 +1,4 @@
-"""Merges equal nodes and chains of reshapes, and drops dead ones, so that a node's users are exactly what needs its value."""
+"""Merges equal nodes and drops dead ones, so that a node's users are exactly what needs its value."""
 
 from typing import Any
 

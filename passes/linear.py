@@ -22,6 +22,7 @@ from .nodes import (
     calls,
     consumers,
     dtype,
+    has_tag,
     inputs,
     is_tensor,
     keeps_rows,
@@ -59,12 +60,18 @@ def _transposed_in_place(weight: Node) -> Node:
 
 def _take_bias(node: Node) -> None:
     x, weight, bias = inputs(node)
-    (user, *others) = node.users or [None]
-    if bias is not None or others or not calls(user, aten.add.Tensor) or inputs(user)[2] != 1:
+    if bias is not None or len(node.users) != 1:
         return
-    bias = next((each for each in inputs(user)[:2] if each is not node), None)
-    if is_tensor(bias) and same_shape(shape(bias), shape(weight)[:1]) and dtype(bias) == dtype(node):
-        replace(user, Builder(user).call(LINEAR, x, weight, bias))
+    (user,) = node.users
+    if calls(user, aten.add.Tensor) and inputs(user)[2] == 1:
+        left, right, _ = inputs(user)
+        bias = right if left is node else left
+        if is_tensor(bias) and bias is not node and dtype(bias) == dtype(node) and _fits(bias, weight):
+            replace(user, Builder(user).call(LINEAR, x, weight, bias))
+
+
+def _fits(bias: Node, weight: Node) -> bool:
+    return same_shape(shape(bias), shape(weight)[:1])
 
 
 def _split_in_halves(node: Node) -> None:
@@ -89,16 +96,12 @@ def _split_in_halves(node: Node) -> None:
 
 
 def _is_elementwise(node: Node) -> bool:
-    return (
-        packet(node) in LIFTS
-        or calls(node, CAST)
-        or (packet(node) and torch.Tag.pointwise in node.target.tags)
-    )
+    return packet(node) in LIFTS or calls(node, CAST) or has_tag(node, torch.Tag.pointwise)
 
 
 def _is_plain(node: Node) -> bool:
     _, weight, bias = inputs(node)
-    return rank(weight) == 2 and (bias is None or same_shape(shape(bias), shape(weight)[:1]))
+    return rank(weight) == 2 and (bias is None or _fits(bias, weight))
 
 
 def anchors(graph: Graph) -> list[Node]:

@@ -132,7 +132,7 @@ def _merge(siblings: list[Node]) -> None:
 
 
 def fold_norms(graph: Graph) -> None:
-    """A norm becomes the prologue of the linear that reads it first, which hands it on to any other reader."""
+    """A norm becomes the prologue of the linear that reads it first, which hands it on to other readers."""
     for node in _calls_of(graph, linear):
         normed = source(node)
         if normed.target is not operator.getitem or not calls(source(normed), norm):
@@ -171,5 +171,5 @@ def fold_residuals(graph: Graph) -> None:
 def is_growing_cache(node: Node) -> bool:
     if calls(node, *VIEWS):
         return is_growing_cache(source(node))
-    is_cache = node.target is operator.getitem and node.args[1] != 0 and calls(source(node), attention)
+    is_cache = node.target is operator.getitem and bool(node.args[1]) and calls(source(node), attention)
     return is_cache and arguments(source(node))["cache"] == "grow"

@@ -114,8 +114,12 @@ def constant(node: Any) -> Any:
     return number if isinstance(number, int | float) else None
 
 
+def has_tag(node: Node, tag: torch.Tag) -> bool:
+    return tag in getattr(node.target, "tags", ())
+
+
 def is_random(node: Node) -> bool:
-    if not is_operator(node.target) or torch.Tag.nondeterministic_seeded not in node.target.tags:  # type: ignore[union-attr]
+    if not has_tag(node, torch.Tag.nondeterministic_seeded):
         return False
     given = arguments(node)
     switches = (given.get(name, True) for name in ("train", "training", "dropout_p"))

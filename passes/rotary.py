@@ -94,10 +94,10 @@ def _lanes(node: Node, leading: int, arithmetic: bool) -> _Sums:
     ):
         whole, axis, *bounds = inputs(node)
         return _lanes(whole, leading, False)[(slice(None),) * (axis - leading) + (slice(*bounds),)]
-    if calls(node, RESHAPE, EXPAND) and rank(source(node)) > leading:
-        if same_shape(shape(source(node))[:leading], shape(node)[:leading]):
-            inner = _lanes(source(node), leading, arithmetic)
-            return inner.reshape(sizes) if calls(node, RESHAPE) else np.broadcast_to(inner, sizes)
+    is_rearranged = calls(node, RESHAPE, EXPAND) and rank(source(node)) > leading
+    if is_rearranged and same_shape(shape(source(node))[:leading], shape(node)[:leading]):
+        inner = _lanes(source(node), leading, arithmetic)
+        return inner.reshape(sizes) if calls(node, RESHAPE) else np.broadcast_to(inner, sizes)
     if arithmetic and packet(node) in (aten.add, aten.sub, aten.mul) and all(map(is_tensor, node.args[:2])):
         left, right, *alpha = inputs(node)
         if alpha in ([], [1]):

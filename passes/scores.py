@@ -1,4 +1,4 @@
-"""Proves that a softmax sits between two matmuls as attention's does, and lifts what happens to the scores."""
+"""Proves that a softmax sits between two matmuls as attention's does, and lifts the scores' formula."""
 
 from typing import Any, NamedTuple
 

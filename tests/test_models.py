@@ -118,7 +118,7 @@ def test_trained_models_write_eager_text(name):
         return_tensors="pt",
     )
     model = hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(DEVICE)
-    fast = compiled(model)
+    fast = compiled(model, dynamic=True)  # Fewer graphs, which matters with 30 layers.
     for strategy in STRATEGIES:
         assert_generates_as_eager(fast, model, **batch.to(DEVICE), **strategy)
 

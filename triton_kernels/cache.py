@@ -35,7 +35,7 @@ def make_room(past: Tensor | None, new: Tensor, grows: bool) -> tuple[Tensor, bo
     strides = growing_strides(shape)
     position_bytes = strides[2] * new.itemsize
     if past is not None and past.stride() == strides:
-        storage, offset = past.untyped_storage(), past.storage_offset()
+        storage, offset = past.untyped_storage(), int(past.storage_offset())
         past_end = offset * new.itemsize + past_length * position_bytes
         end = past_end + length * position_bytes
         fits = end <= storage.nbytes()

@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -31,7 +32,7 @@ KNOWN_CARDS = {
 def card_of(device_index: int) -> Card:
     if device_index < 0:  # Triton's interpreter, on CPU tensors.
         return KNOWN_CARDS["H100"]
-    properties = torch.cuda.get_device_properties(device_index)
+    properties: Any = torch.cuda.get_device_properties(device_index)
     capability = 10 * properties.major + properties.minor
     return Card(capability, properties.multi_processor_count, properties.shared_memory_per_block_optin)
 

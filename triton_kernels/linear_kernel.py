@@ -152,9 +152,7 @@ def fxinject_linear(
     for number in tl.static_range(len(WIDTHS)):
         product = _add_bias(product, biases[number], columns, tl.where(section == number, width, 0))
     if EPILOGUE is not None:
-        products = (product,)
-        if GATED:
-            products = (product, _add_bias(up, biases[1], columns, width))
+        products = (product, _add_bias(up, biases[1], columns, width)) if GATED else (product,)
         product = apply_formula(EPILOGUE, products, operands, (rows, columns), (height, width))
     store(result, (rows, offset + columns), (height, offset + width), product)
 

@@ -50,7 +50,7 @@ def fill_cache(
     LANES: tl.constexpr,
     ROTATION: tl.constexpr,
 ) -> None:
-    """Writes positions `start` to `stop` of `past` followed by rotated `new`; `past` is absent if it is there."""
+    """Writes positions `start` to `stop` of `past` followed by rotated `new`, leaving an absent `past`."""
     positions, lanes = tl.arange(0, 16)[:, None], tl.arange(0, LANES)[None, :]
     if is_present(past[0]):
         copied = tl.minimum(stop, past_length)

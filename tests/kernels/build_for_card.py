@@ -2,7 +2,7 @@
 
     python -m tests.kernels.build_for_card H100 bfloat16
 
-Prints one JSON line a kernel. It is a program because Triton cannot both interpret and compile in one process.
+Prints one JSON line a kernel. It is a program because one process cannot both interpret and compile.
 """
 
 import json

@@ -1,0 +1,63 @@
+"""The private names that fxinject relies on. A failure here says which one a new release has moved."""
+
+import inspect
+import pkgutil
+import re
+
+import pytest
+import torch
+import transformers as hf
+
+from fxinject.backend import _DYNAMO_SETTINGS
+from fxinject.compiler import _INDUCTOR_SETTINGS
+from fxinject.triton_kernels.card import dot_precision
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "torch._dynamo.eval_frame:innermost_backend",
+        "torch._dynamo.convert_frame:ConvertFrame._clone_with_backend",
+        "torch._inductor.exc:OperatorIssue.operator_str",
+        "torch._inductor.ir:FallbackKernel.codegen_args",
+        "torch._inductor.ir:FallbackKernel.codegen_kwargs",
+        "torch:_C._dispatch_has_kernel_for_dispatch_key",
+        "torch.nn:Module._call_impl",
+        "torch.nn:Module._compiled_call_impl",
+        "transformers:GenerationMixin._valid_auto_compile_criteria",
+        *(f"torch._dynamo.config:{name}" for name in _DYNAMO_SETTINGS),
+        *(f"torch._inductor.config:{name}" for name in _INDUCTOR_SETTINGS),
+    ],
+)
+def test_a_name_is_where_it_was(name):
+    try:
+        pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        pytest.fail(
+            f"{name} has moved; update fxinject/torch_internals.py or fxinject/transformers_internals.py"
+        )
+
+
+def test_generate_reaches_the_encoder_through_get_encoder():
+    source = inspect.getsource(hf.GenerationMixin._prepare_encoder_decoder_kwargs_for_generation)
+    assert "self.get_encoder()" in source
+
+
+def test_triton_launches_a_compiled_kernel_as_replays_do():
+    jit = pytest.importorskip("triton.runtime.jit")
+    call = (
+        "kernel.run(grid_0,grid_1,grid_2,stream,kernel.function,kernel.packed_metadata,launch_metadata,"
+        "knobs.runtime.launch_enter_hook,knobs.runtime.launch_exit_hook,*bound_args.values())"
+    )
+    assert call in re.sub(r"\s", "", inspect.getsource(jit.JITFunction.run))
+
+
+@pytest.mark.parametrize(
+    ("precision", "expected"), [("high", "tf32"), ("medium", "tf32"), ("highest", "ieee")]
+)
+def test_pytorch_reports_its_tf32_setting(precision, expected):
+    torch.set_float32_matmul_precision(precision)
+    try:
+        assert (dot_precision(torch.float32), dot_precision(torch.float16)) == (expected, "ieee")
+    finally:
+        torch.set_float32_matmul_precision("highest")
