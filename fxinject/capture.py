@@ -9,8 +9,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.traceback import preserve_node_meta
 
 from .passes.autocast import spell_out_casts
-from .passes.mutation import writes_an_input
-from .passes.nodes import is_random, is_size_computation
+from .passes.mutation import aliased_results, writes_an_input
+from .passes.nodes import aten, is_random, is_size_computation
 from .report import first_line
 from .torch_internals import (
     ENTER_AUTOCAST,
@@ -20,6 +20,7 @@ from .torch_internals import (
     autocast_disabled,
     fake_tensors,
     is_operator,
+    untraced,
 )
 
 
@@ -43,7 +44,9 @@ def capture(
     fakes = as_fake(inputs)
     try:
         with torch.no_grad(), fake_tensors(), preserve_node_meta():
-            captured = make_fx(lambda *args: _Inference(graph).run(*args), pre_dispatch=True)(*fakes)
+            captured = make_fx(
+                lambda *args: _Inference(graph).run(*args), _DECOMPOSITIONS, pre_dispatch=True
+            )(*fakes)
     except Exception as error:  # Whatever stops the trace, the original graph still runs.
         raise CannotCapture(f"retracing failed: {first_line(error)}") from error
 
@@ -60,6 +63,8 @@ def capture(
         raise CannotCapture("it needs gradients and draws random numbers, as dropout does in training")
     if differentiable and writes_an_input(captured.graph):
         raise CannotCapture("it needs gradients and updates an input in place")
+    if differentiable and aliased_results(captured.graph):
+        raise CannotCapture("it needs gradients and returns a view of an input or of another result")
     return captured, bool(autocast)
 
 
@@ -78,12 +83,42 @@ def _check_gradient_modes(graph: fx.GraphModule) -> None:
         raise CannotCapture("it leaves autocast switched")
 
 
+def _dropout_that_is_off(x: Tensor, probability: float, training: bool) -> Tensor:
+    """Eager returns the input itself, so a later write reaches both. A trace would record a copy."""
+    return NotImplemented if training and probability else x
+
+
+_DROPOUTS = (aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
+_DECOMPOSITIONS: dict[Any, Any] = {each.default: _dropout_that_is_off for each in _DROPOUTS}
+
+
 class _Inference(fx.Interpreter):
-    """Runs a graph without its changes of gradient mode."""
+    """Runs a graph without its changes of gradient mode, and with its changes of autocast mode."""
 
     def __init__(self, graph: fx.GraphModule) -> None:
         super().__init__(graph)
         self.extra_traceback = False
+        self._regions: list[torch.autocast] = []
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        return None if target is SET_GRAD_ENABLED else super().call_function(target, args, kwargs)
+        if target is SET_GRAD_ENABLED:
+            return None
+        result = super().call_function(target, args, kwargs)
+        # The tracer records these two calls without making them.
+        if target is ENTER_AUTOCAST:
+            with untraced():
+                self._regions.append(torch.autocast(*args).__enter__())
+        elif target is EXIT_AUTOCAST:
+            self._leave_region()
+        return result
+
+    def _leave_region(self) -> None:
+        with untraced():
+            self._regions.pop().__exit__(None, None, None)
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().run(*args, **kwargs)
+        finally:
+            while self._regions:
+                self._leave_region()

@@ -12,9 +12,16 @@ from torch import Tensor, fx
 from .capture import CannotCapture, capture
 from .gradients import needs_gradients, with_gradients
 from .options import Options
+from .passes.mutation import writes_an_input
 from .passes.pipeline import rewrite
 from .report import Miss, Report, combined, first_line, publish
-from .torch_internals import InductorFailure, autocast_disabled, compile_with_inductor, fake_tensors
+from .torch_internals import (
+    InductorFailure,
+    autocast_disabled,
+    compile_with_inductor,
+    fake_tensors,
+    storage_key,
+)
 
 log = logging.getLogger(__name__)
 
@@ -76,6 +83,7 @@ class Compiler:
     def _fuse(self, graph: fx.GraphModule, inputs: Sequence[Any], report: Report) -> Callable[..., Any]:
         differentiable = needs_gradients(inputs)
         captured, under_autocast = capture(graph, inputs, differentiable)
+        writes = writes_an_input(captured.graph)
         with torch.no_grad(), autocast_disabled():
             try:
                 with fake_tensors():
@@ -87,6 +95,8 @@ class Compiler:
             compiled = self._lower(captured, inputs, report)
         if under_autocast:  # The graph now spells its casts out.
             compiled = _without_autocast(compiled)
+        if writes:
+            compiled = _unless_newly_aliased(compiled, graph, inputs)
         return with_gradients(compiled, graph, inputs) if differentiable else compiled
 
 
@@ -96,6 +106,20 @@ def _without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*inputs)
 
     return call
+
+
+def _unless_newly_aliased(
+    fused: Callable[..., Any], graph: fx.GraphModule, inputs: Sequence[Any]
+) -> Callable[..., Any]:
+    """Reads were moved past writes to other inputs. Dynamo does not guard that these stay other memory."""
+    places = [place for place, each in enumerate(inputs) if type(each) is Tensor]
+
+    def sharing(inputs: Sequence[Any]) -> list[int]:
+        firsts: dict[int, int] = {}
+        return [firsts.setdefault(storage_key(inputs[place]), place) for place in places]
+
+    traced = sharing(inputs)
+    return lambda *inputs: (fused if sharing(inputs) == traced else graph)(*inputs)
 
 
 def _through_inductor(graph: fx.GraphModule, inputs: Sequence[Any], report: Report) -> Callable[..., Any]:

@@ -31,12 +31,12 @@ def with_gradients(
 
     class Fused(torch.autograd.Function):
         @staticmethod
-        def forward(context: Any, *inputs: Any) -> Any:
+        def forward(context: Any, originals: Sequence[Any], *inputs: Any) -> Any:
             context.set_materialize_grads(False)
             context.save_for_backward(*(each if isinstance(each, Tensor) else None for each in inputs))
             context.sizes = [None if isinstance(each, Tensor) else each for each in inputs]
             # Detached, or autograd would refuse in-place updates of the results that are views.
-            outputs = [each.detach() if isinstance(each, Tensor) else each for each in fused(*inputs)]
+            outputs = [each.detach() if isinstance(each, Tensor) else each for each in fused(*originals)]
             untracked = (each for each, needed in zip(outputs, tracked, strict=True) if not needed)
             context.mark_non_differentiable(*(each for each in untracked if isinstance(each, Tensor)))
             return tuple(outputs)
@@ -52,9 +52,15 @@ def with_gradients(
                 inputs = [size if tensor is None else tensor.view_as(tensor) for tensor, size in saved]
                 outputs = graph(*inputs)
             used = [pair for pair in zip(outputs, gradients, strict=True) if pair[1] is not None]
-            wanted = [each for each, needed in zip(inputs, context.needs_input_grad, strict=True) if needed]
+            wanted = [
+                each for each, needed in zip(inputs, context.needs_input_grad[1:], strict=True) if needed
+            ]
             ends, seeds = [end for end, _ in used], [seed for _, seed in used]
             found = iter(torch.autograd.grad(ends, wanted, seeds, allow_unused=True, create_graph=twice))
-            return tuple(next(found) if needed else None for needed in context.needs_input_grad)
+            return None, *(next(found) if needed else None for needed in context.needs_input_grad[1:])
 
-    return Fused.apply
+    def call(*inputs: Any) -> Any:
+        # The caller may overwrite an activation that eager's backward pass would not have needed.
+        return Fused.apply(inputs, *(each.clone() if type(each) is Tensor else each for each in inputs))
+
+    return call

@@ -23,6 +23,7 @@ SET_GRAD_ENABLED = torch._C._set_grad_enabled
 ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
 EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
 autocast_disabled = torch._C._DisableAutocast
+untraced = torch._C.DisableTorchFunction
 real_tensors = _disable_current_modes
 
 # Cheap forms of what each launch does. Inductor's generated code uses the same ones.
@@ -61,6 +62,10 @@ def arguments(node: fx.Node) -> dict[str, Any]:
     parameters = node.target._schema.arguments  # type: ignore[union-attr]
     given = dict(zip((parameter.name for parameter in parameters), node.args, strict=False)) | node.kwargs
     return {parameter.name: given.get(parameter.name, parameter.default_value) for parameter in parameters}
+
+
+def parameter_types(target: Any) -> list[str]:
+    return [str(parameter.type) for parameter in target._schema.arguments]
 
 
 def written_arguments(node: fx.Node) -> list[fx.Node]:

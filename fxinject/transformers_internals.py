@@ -38,16 +38,16 @@ def generate_through(
         vars(model).update(
             {name: new for name, new in vars(stand_in).items() if before.get(name, before) is not new}
         )
-        for cache in (kwargs.get("past_key_values"), getattr(result, "past_key_values", None)):
-            _hand_over(cache)
+        for each in (*kwargs.values(), *(result.values() if isinstance(result, dict) else ())):
+            _hand_over(each)
 
 
 def _hand_over(cache: Any) -> None:
-    """Gives a cache that the caller will see the memory layout that it has in eager."""
+    """If this is a cache, which the caller will see, gives it the memory layout that it has in eager."""
     for name in ("self_attention_cache", "cross_attention_cache"):
         if hasattr(cache, name):
             _hand_over(getattr(cache, name))
-    for layer in getattr(cache, "layers", ()):
+    for layer in getattr(cache, "layers", None) or ():
         for name in ("keys", "values"):
             if isinstance(tensor := getattr(layer, name, None), torch.Tensor) and is_growing(tensor):
                 setattr(layer, name, tensor.clone(memory_format=torch.contiguous_format))

@@ -36,6 +36,7 @@ from .nodes import (
     same_shape,
     shape,
     source,
+    value,
 )
 from .scores import PRODUCT
 
@@ -65,8 +66,6 @@ def _from_sdpa(node: Node) -> _Attention:
     q, k, v, mask, dropout, causal, scale, grouped = inputs(node)
     if dropout:
         raise NearMiss("it has dropout")
-    if not isinstance(causal, bool):
-        raise NearMiss("whether it is causal depends on a size")
     chain = Chain({})
     scale = 1 / math.sqrt(int(shape(q)[-1])) if scale is None else scale
     score = mul(PRODUCT, chain.operand(scale, node) if isinstance(scale, Node) else number(scale))
@@ -79,7 +78,7 @@ def _from_sdpa(node: Node) -> _Attention:
     def in_frame(b: Builder, operand: Operand, frame: tuple[Size, ...]) -> Node:
         return b.regroup(operand.tensor(b), (*batch, *frame[2:]), frame)
 
-    return _Attention(node, q, k, v, (batch, *batches), chain, score, in_frame, True, causal)
+    return _Attention(node, q, k, v, (batch, *batches), chain, score, in_frame, True, bool(value(causal)))
 
 
 def _from_softmax(softmax: Node) -> _Attention | None:
@@ -99,6 +98,8 @@ def _batch_and_heads(found: _Attention) -> tuple[Size, Size]:
     batch = found.batches[0]
     if len(batch) > 1:
         return batch[0], count(batch[1:])
+    if not same(count(found.batches[1]), count(batch)):  # Only heads can be grouped.
+        return 1, count(batch)
     for node in (found.k, found.v, found.q, *found.chain.values):
         sizes = shape(source(node) if calls(node, RESHAPE) else node)
         if len(sizes) > 3 and same(count(sizes[:-2]), count(batch)):

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 
 from ..torch_internals import arguments, real_tensors
 from .builder import Builder
@@ -24,7 +24,9 @@ from .nodes import (
     aten,
     calls,
     constant,
+    count,
     dtype,
+    has_tag,
     inputs,
     is_pinned,
     is_random,
@@ -55,6 +57,8 @@ def canonicalise(graph: Graph) -> None:
         new = None
         if node.target is operator.getitem and not is_pinned(node):
             new = _piece(Builder(node), *node.args)  # type: ignore[arg-type]
+        elif _is_constant_arithmetic(node):
+            new = _folded(Builder(node), node)
         elif is_tensor(node) and (respell := _RESPELLINGS.get(packet(node))):
             new = respell(Builder(node), *inputs(node))
         if new is not None:
@@ -77,16 +81,11 @@ def _hoist_views_of_inputs(graph: Graph) -> None:
 
 
 @_respells(aten.alias, aten.detach, aten.clone, aten.contiguous)
-def _identity(b: Builder, x: Node, *_: Any) -> Node:
-    return x
+def _identity(b: Builder, x: Node, *_: Any) -> Node | None:
+    return None if value(x).is_conj() or value(x).is_neg() else x
 
 
-@_respells(aten.dropout, aten.feature_dropout, aten.alpha_dropout)
-def _dropout(b: Builder, x: Node, *_: Any) -> Node | None:
-    return None if is_random(b.anchor) else x
-
-
-@_respells(aten.mul, aten.div, aten.add, aten.sub)
+@_respells(aten.mul, aten.add, aten.sub)
 def _neutral(b: Builder, x: Any, other: Any, *options: Any) -> Node | None:
     neutral = 1 if packet(b.anchor) in (aten.mul, aten.div) else 0
     unchanged = is_tensor(x) and dtype(x) == dtype(b.anchor) and same_shape(shape(x), shape(b.anchor))
@@ -176,11 +175,12 @@ def _piece(b: Builder, whole: Node, index: int) -> Node | None:
         x, _, axis = inputs(whole)
         start = sum(piece.shape[axis] for piece in value(whole)[:index])
         return b.slice(x, axis, start, start + shape(b.anchor)[axis])
-    if packet(whole) is aten.var_mean and len(given := arguments(whole)) == 4:
+    if packet(whole) in (aten.var_mean, aten.std_mean) and len(given := arguments(whole)) == 4:
         x, axes, keep = given["self"], given["dim"], given["keepdim"]
         correction = given["correction"] if "correction" in given else int(given["unbiased"])
         if index == 0:
-            return b.call(aten.var.correction, x, axes, correction=correction, keepdim=keep)
+            spread = aten.var if packet(whole) is aten.var_mean else aten.std
+            return b.call(spread.correction, x, axes, correction=correction, keepdim=keep)
         return b.call(aten.mean.dim, x, axes, keep)
     return None
 
@@ -240,6 +240,24 @@ _respells(aten.zeros, aten.zeros_like, aten.new_zeros)(lambda b, *_: _filled(b, 
 _respells(aten.ones, aten.ones_like, aten.new_ones)(lambda b, *_: _filled(b, 1))
 
 
+def _is_constant_arithmetic(node: Node) -> bool:
+    """As Dynamo traces `np.sqrt(size)`."""
+    if packet(node) is None or not is_tensor(node) or rank(node) or not has_tag(node, torch.Tag.pointwise):
+        return False
+    return not is_random(node) and all(constant(each) is not None for each in node.all_input_nodes)
+
+
+def _folded(b: Builder, node: Node) -> Node | None:
+    if not all(isinstance(each, Node | int | float | None) for each in inputs(node)):
+        return None
+    with real_tensors():
+        args, kwargs = map_arg(
+            (node.args, node.kwargs), lambda each: torch.tensor(constant(each), dtype=dtype(each))
+        )
+        number = node.target(*args, **kwargs).item()  # type: ignore[operator]
+    return _filled(b, number)
+
+
 @_respells(aten.lift_fresh_copy, aten.lift_fresh)
 def _literal(b: Builder, attribute: Node) -> Node | None:
     """`torch.tensor(...)` with one element or none."""
@@ -276,9 +294,54 @@ def _matmul_and_add(b: Builder, addend: Node, left: Node, right: Node, *factors:
 _respells(aten.einsum)(lambda b, equation, operands, path: einsum_as_matmul(b, equation, operands))
 
 
+def _first_result_of(node: Any) -> Any:
+    return source(node) if calls(node, operator.getitem) and node.args[1] == 0 else node
+
+
+def _reduced_axis(node: Any, *reductions: Any) -> int | None:
+    """The one axis that a reduction keeps with size 1."""
+    node = _first_result_of(node)
+    if (
+        packet(node) not in reductions
+        or not (given := arguments(node)).get("keepdim")
+        or not rank(source(node))
+    ):
+        return None
+    axes = [given["dim"]] if isinstance(given["dim"], int) else given["dim"] or ()
+    return axes[0] % rank(source(node)) if len(axes) == 1 else None
+
+
+def _softmax_of(b: Builder, x: Node, axis: int) -> Node:
+    """softmax(x - max(x)) = softmax(x)"""
+    if (
+        calls(x, aten.sub.Tensor)
+        and inputs(x)[2] == 1
+        and _reduced_axis(inputs(x)[1], aten.amax, aten.max) == axis
+    ):
+        scores, peak, _ = inputs(x)
+        x = scores if scores is source(_first_result_of(peak)) else x
+    return b.call(SOFTMAX, b.cast(x, dtype(b.anchor)), axis)
+
+
 @_respells(aten.softmax, aten._softmax, aten.special_softmax)
 def _softmax(b: Builder, x: Node, axis: int, _: Any) -> Node | None:
-    return b.call(SOFTMAX, b.cast(x, dtype(b.anchor)), axis % rank(x)) if rank(x) else None
+    return _softmax_of(b, x, axis % rank(x)) if rank(x) else None
+
+
+@_respells(aten.div)
+def _division(b: Builder, x: Any, other: Any, *rounding: Any) -> Node | None:
+    """exp(x) / sum(exp(x)) = softmax(x)"""
+    axis = _reduced_axis(other, aten.sum)
+    if axis is not None and packet(x) is aten.exp and source(other) is x and not any(rounding):
+        return _softmax_of(b, source(x), axis)
+    return _neutral(b, x, other)
+
+
+@_respells(aten.prelu)
+def _prelu(b: Builder, x: Node, slope: Node) -> Node:
+    """Its slopes lie along the second axis."""
+    slope = b.reshape(slope, (count(shape(slope)), *[1] * (rank(x) - 2)) if rank(x) > 1 else ())
+    return b.call(aten.where.self, b.call(aten.gt.Scalar, x, 0), x, b.call(aten.mul.Tensor, x, slope))
 
 
 @_respells(aten.view_as_real)
@@ -298,6 +361,12 @@ def _complex_product(b: Builder, product: Node) -> Node | None:
         return b.call(combine, b.call(aten.mul.Tensor, straight, cos), b.call(aten.mul.Tensor, turned, sin))
 
     return _stack(b, [part(aten.sub.Tensor, first, second), part(aten.add.Tensor, second, first)], -1)
+
+
+@_respells(aten.max, aten.min)
+def _extreme_of_two(b: Builder, *given: Any) -> Node | None:
+    targets = {aten.max.other: aten.maximum.default, aten.min.other: aten.minimum.default}
+    return next((b.call(new, *given) for old, new in targets.items() if b.anchor.target is old), None)
 
 
 @_respells(aten.glu)

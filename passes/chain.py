@@ -98,10 +98,18 @@ class Chain:
         while isinstance(given, Node) and (calls(given, EXPAND) or unwidened(given) is not given):
             given = source(given)
         for symbol, known in self.operands.items():
-            if known.given is given and same_shape(shape(known.reader), shape(reader)):
+            is_same_size = (
+                isinstance(given, torch.SymInt)
+                and isinstance(known.given, torch.SymInt)
+                and same(given, known.given)
+            )
+            if is_same_size or (known.given is given and self.arranged_alike(known.reader, reader)):
                 return symbol
         self.operands[symbol := sympy.Symbol(f"operand{len(self.operands)}")] = Operand(given, reader)
         return symbol
+
+    def arranged_alike(self, first: Node, second: Node) -> bool:
+        return same_shape(shape(first), shape(second))
 
     def lift(self, node: Node) -> Basic | None:
         """The value of an elementwise node in terms of the chain so far; None if no formula can hold it."""
@@ -131,7 +139,9 @@ class Chain:
             )
             if is_condition and term.is_Number:
                 return None
-            lifted.append(LIFTS[aten.where](term, 1, 0) if is_mask and not is_condition else term)
+            lifted.append(
+                LIFTS[aten.where](term, 1, 0) if is_mask and not (is_condition or term.is_Number) else term
+            )
         return LIFTS[packet(node)](*lifted)
 
     def _reads_only_masks(self, node: Node) -> bool:

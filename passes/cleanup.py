@@ -22,7 +22,7 @@ def _has_effect(node: Node) -> bool:
     """Whether running the node matters apart from its result. Other libraries' operators might."""
     if node.op != "call_function":
         return node.op != "get_attr"
-    if "unbacked_bindings" in node.meta:  # It defines a data-dependent size.
+    if is_pinned(node) or "unbacked_bindings" in node.meta:  # The second defines a data-dependent size.
         return True
     if is_size_computation(node):
         return False
@@ -43,7 +43,7 @@ def erase_if_dead(node: Node) -> None:
 def clean_up(graph: Graph) -> None:
     seen: dict[Any, Node] = {}
     for node in list(graph.nodes):
-        if node.op != "call_function" or is_pinned(node) or _has_effect(node):
+        if node.op != "call_function" or _has_effect(node):
             continue
         if calls(node, RESHAPE) and calls(source(node), RESHAPE):
             node.update_arg(0, source(source(node)))

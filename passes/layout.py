@@ -1,19 +1,17 @@
 """Rewrites change strides and merge equal tensors. This undoes both wherever they could be noticed."""
 
+import re
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
-from ..torch_internals import storage_key
+from ..torch_internals import is_operator, storage_key
 from .builder import Builder
-from .mutation import storages
+from .mutation import aliased_results, storages
 from .neighbours import is_growing_cache
-from .nodes import aten, is_pinned, is_tensor, packet, same, value
-
-# What these return depends on their input's strides. Only `view` to another dtype is left by now.
-_READ_STRIDES = (aten.as_strided, aten.view, aten.view_as_complex, aten.sym_stride, aten.sym_storage_offset)
+from .nodes import aten, is_pinned, is_random, is_tensor, packet, same, value
 
 
 class Traced(NamedTuple):
@@ -29,12 +27,35 @@ def _tensor_inputs(node: Node) -> list[Node]:
     return list(filter(is_tensor, found))
 
 
-def remember_layouts(graph: Graph) -> list[Traced]:
-    def notices(node: Node) -> bool:
-        is_plain_view = node.target is aten.view.default
-        return node.op == "output" or is_pinned(node) or (packet(node) in _READ_STRIDES and not is_plain_view)
+def _notices_layout(node: Node) -> bool:
+    if node.op == "output" or is_pinned(node) or is_random(node):
+        return True
+    # PyTorch's public operators take any strides. Its internal ones and other libraries' may not.
+    name = node.target.name() if is_operator(node.target) else "aten::"  # type: ignore[union-attr]
+    return re.match(r"aten::(?!_[a-z]|view_as_complex)", name) is None and packet(node) not in _RESPELLED
 
-    return [Traced(node, list(map(value, _tensor_inputs(node)))) for node in graph.nodes if notices(node)]
+
+_RESPELLED = (aten._unsafe_view, aten._to_copy, aten._softmax, aten._assert_tensor_metadata)
+
+
+def _fence_shared_results(graph: Graph) -> None:
+    """Results that are views of one tensor stay so if its layout is restored before the views are taken."""
+    shared = aliased_results(graph)
+    for node in list(graph.nodes):
+        if storages(node) & shared:
+            shared -= storages(node)
+            if node.op == "call_function" and is_tensor(node) and not is_pinned(node):
+                fence = Builder(node.next).call(aten.alias.default, node)
+                fence.meta["pinned"] = True
+                node.replace_all_uses_with(fence)
+                fence.args = (node,)
+
+
+def remember_layouts(graph: Graph) -> list[Traced]:
+    _fence_shared_results(graph)
+    return [
+        Traced(node, list(map(value, _tensor_inputs(node)))) for node in graph.nodes if _notices_layout(node)
+    ]
 
 
 def restore_layouts(graph: Graph, remembered: list[Traced]) -> None:
@@ -48,8 +69,8 @@ def restore_layouts(graph: Graph, remembered: list[Traced]) -> None:
 
 def _refresh(node: Node) -> None:
     """Recomputes a value, since its inputs may have been replaced after it was built."""
-    # The sizes of a data-dependent result would come back as new symbols.
-    if "unbacked_bindings" not in node.meta and isinstance(value(node), Tensor | list | tuple):
+    # A pinned node's inputs are as traced, and its data-dependent sizes would come back as new symbols.
+    if not is_pinned(node) and isinstance(value(node), Tensor | list | tuple):
         args, kwargs = map_arg((node.args, node.kwargs), value)
         node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
 
@@ -71,14 +92,14 @@ def _restore(node: Node, traced: list[Tensor]) -> None:
         if not is_tensor(each):
             return each
         old, new = next(expected), value(each)
-        if old.layout != torch.strided or is_pinned(each) or is_growing_cache(each):
+        if old.layout != torch.strided:
             return each
-        shares = node.op == "output" and owners.setdefault(storage_key(new), storage_key(old)) != storage_key(
-            old
-        )
-        if _same_strides(old, new) and not shares:
-            return each
-        return _copied(builder, each, old)
+        shares = owners.setdefault(storage_key(new), storage_key(old)) != storage_key(old)
+        as_traced = is_pinned(each) or is_growing_cache(each) or _same_strides(old, new)
+        if node.op == "output":
+            return each if as_traced and not shares else _copied(builder, each, old)
+        aligned = is_pinned(each) or same(old.storage_offset(), new.storage_offset())
+        return each if as_traced and aligned else _copied(builder, each, old)
 
     node.args, node.kwargs = map_arg((node.args, node.kwargs), restored)
 

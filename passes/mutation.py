@@ -5,16 +5,17 @@ the written memory at or before the write is *pinned*. Rules treat pinned nodes 
 that they merge, drop or move later reads values that never change again.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from ..torch_internals import storage_key, written_arguments
+from ..torch_internals import parameter_types, storage_key, written_arguments
 from .builder import Builder
 from .nodes import aten, is_random, is_tensor, source, value
+from .sizes import data_dependent
 
 
 def storages(node: Node) -> set[int]:
@@ -41,15 +42,26 @@ def writes_an_input(graph: Graph) -> bool:
     return any(outside & _written_storages(node) for node in graph.nodes)
 
 
+def aliased_results(graph: Graph) -> set[int]:
+    """The storages that a result shares with another result or with an input."""
+    uses = Counter(key for result in graph.output_node().all_input_nodes for key in storages(result))
+    return {key for key, count in uses.items() if count > 1} | (uses.keys() & _outside_storages(graph))
+
+
 def _out_of_place(node: Node) -> Any:
-    name, _, overload = node.target.__name__.partition(".")  # type: ignore[union-attr]
+    name = node.target.__name__.partition(".")[0]  # type: ignore[union-attr]
+    if is_random(node) or not name.endswith("_"):
+        return None
     name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
-    twin = getattr(getattr(aten, name, None), overload, None)
-    elementwise = twin is not None and (torch.Tag.pointwise in twin.tags or name in _UNTAGGED_ELEMENTWISE)
-    return twin if elementwise and twin is not node.target and not is_random(node) else None
+    overloads = getattr(aten, name, None)
+    for twin in (getattr(overloads, each) for each in overloads.overloads()) if overloads else ():
+        elementwise = torch.Tag.pointwise in twin.tags or name in _UNTAGGED_ELEMENTWISE
+        if elementwise and parameter_types(twin) == parameter_types(node.target):
+            return twin
+    return None
 
 
-_UNTAGGED_ELEMENTWISE = {"__and__", "__or__", "masked_fill", "dropout", "gelu", "hardswish", "leaky_relu"}
+_UNTAGGED_ELEMENTWISE = {"__and__", "__or__", "masked_fill", "gelu", "hardswish", "leaky_relu"}
 
 
 def remove_private_writes(graph: Graph) -> None:
@@ -78,9 +90,21 @@ def remove_private_writes(graph: Graph) -> None:
             holders[key].append(node)
 
 
-def pin_observable_writes(graph: Graph) -> None:
-    written_later: set[int] = set()
+def _reads_raw_memory(node: Node) -> bool:
+    return node.target in (
+        aten.as_strided.default,
+        aten.view.dtype,
+        aten.sym_stride.int,
+        aten.sym_storage_offset.default,
+    )
+
+
+def pin_what_must_stay(graph: Graph) -> None:
+    """Pins around observable writes. Reads of raw memory and data-dependent sizes are treated alike."""
+    fixed: set[int] = set()
+    unknown_sizes = data_dependent(graph)
     for node in reversed(graph.nodes):
-        written_later |= _written_storages(node)
-        if written_later and any(written_later & storages(each) for each in (node, *node.all_input_nodes)):
-            node.meta["pinned"] = True
+        fixed |= storages(source(node)) if _reads_raw_memory(node) else _written_storages(node)
+        for each in (node, *node.all_input_nodes):
+            if (fixed and fixed & storages(each)) or each in unknown_sizes:
+                node.meta["pinned"] = True

@@ -13,7 +13,7 @@ from ..torch_internals import arguments
 from ..triton_kernels.norm import norm
 from .builder import Builder, replace
 from .chain import Chain, terms_of
-from .elementwise import add, mul, number, rsqrt, sqrt, sub
+from .elementwise import add, div, maximum, mul, number, rsqrt, sqrt, sub
 from .nodes import (
     CAST,
     EXPAND,
@@ -82,6 +82,8 @@ def _over_last_axis(node: Node) -> bool:
     given = arguments(node)
     if packet(node) in _WHOLE:
         return len(given["normalized_shape"]) == 1
+    if rank(source(node)) == 0:
+        return False
     axes = given.get("dim")
     return isinstance(axes, list | tuple) and [axis % rank(source(node)) for axis in axes] == [
         rank(source(node)) - 1
@@ -96,6 +98,8 @@ class _Moments(Chain):
         self.x, self.centred = x, centred
 
     def follow(self, node: Node) -> Basic | None:
+        if not is_tensor(node):
+            return None
         if packet(node) in (*_WHOLE, *_AVERAGES, *_DEVIATIONS, *_LENGTHS):
             reads_rows = source(node) in self.values and same_shape(shape(source(node)), shape(self.x))
             return self._reduce(node) if reads_rows and _over_last_axis(node) else None
@@ -106,10 +110,11 @@ class _Moments(Chain):
         if any(len(each) != rank(self.x) for each in inside):
             # Without its last axis, a statistic would broadcast along the wrong one.
             expression = self.lift(node) if all(same_shape(each, shape(node)) for each in inside) else None
-            return None if expression is None or self.used_operands(expression) else expression
+            operands = self.used_operands(expression).values() if expression is not None else ()
+            return None if any(is_tensor(each.given) for each in operands) else expression
         if calls(node, EXPAND):
             return self.values[source(node)] if same_shape(shape(node), shape(self.x)) else None
-        if calls(node, RESHAPE) or not is_tensor(node) or not same_shape(shape(node)[:-1], rows):
+        if calls(node, RESHAPE) or not same_shape(shape(node)[:-1], rows):
             return None
         fits = same(shape(node)[-1], 1) or same(shape(node)[-1], shape(self.x)[-1])
         return self.follow_rows(node) if fits else None
@@ -122,7 +127,8 @@ class _Moments(Chain):
             return self._whole(node, given) if summand == X else None
         if packet(node) is aten.mean:
             return self._average(summand)
-        width = int(shape(self.x)[-1])
+        size = shape(self.x)[-1]
+        width = number(size) if isinstance(size, int) else self.operand(size, node)
         if packet(node) is aten.sum:
             mean = self._average(summand)
             return None if mean is None else mul(mean, width)
@@ -131,10 +137,10 @@ class _Moments(Chain):
             power = self._average(mul(summand, summand))
             return sqrt(mul(power, width)) if is_euclidean and power is not None else None
         correction = given.get("correction", given.get("unbiased"))
-        freedom = width - (1 if correction is None else correction)
-        if not self.centred or summand.doit() not in (X, X - MEAN) or freedom <= 0:
+        if not self.centred or summand.doit() not in (X, X - MEAN):
             return None
-        variance = SPREAD if freedom == width else mul(SPREAD, width / freedom)
+        freedom = maximum(sub(width, number(1 if correction is None else correction)), 0)
+        variance = SPREAD if correction == 0 else mul(SPREAD, div(width, freedom))
         return variance if packet(node) is aten.var else sqrt(variance)
 
     def _average(self, summand: Basic) -> Basic | None:
@@ -174,12 +180,15 @@ def fuse(anchor: Node) -> str | None:
     )
 
     chain = _Moments(x, centred)
-    ends = [
-        end
-        for end in chain.grow(chain.follow, shared=_widenings(x))
-        if anchor in chain.leading_to(end) and same_shape(shape(end), shape(x))
-    ]
-    if not ends:
+    sealed = chain.grow(chain.follow, shared=_widenings(x))
+    scaled = {
+        node
+        for node in chain.values
+        if same_shape(shape(node), shape(x)) and anchor in chain.leading_to(node)
+    }
+    if not scaled:  # Only a statistic.
+        return None
+    if not (ends := [node for node in sealed if node in scaled]):
         raise NearMiss("its statistics or an intermediate value have another user")
     end = ends[-1]
     formula, operands = chain.formula(chain.values[end], [X, MEAN, SPREAD])

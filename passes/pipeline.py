@@ -12,7 +12,7 @@ from . import attention, linear, neighbours, norm, rotary
 from .canonical import canonicalise
 from .cleanup import clean_up
 from .layout import remember_layouts, restore_layouts
-from .mutation import pin_observable_writes, remove_private_writes
+from .mutation import pin_what_must_stay, remove_private_writes
 from .nodes import NearMiss
 from .sizes import compute_sizes, inline_sizes
 
@@ -33,7 +33,7 @@ def rewrite(module: GraphModule, report: Report, disabled: Collection[str], grow
 
     inline_sizes(graph)
     remove_private_writes(graph)
-    pin_observable_writes(graph)
+    pin_what_must_stay(graph)
     layouts = remember_layouts(graph)
     canonicalise(graph)
 

@@ -82,7 +82,7 @@ def _lanes(node: Node, leading: int, arithmetic: bool) -> _Sums:
     sizes = _trailing(node, leading)
     if (is_widening(node) or (arithmetic and calls(node, CAST))) and dtype(source(node)) in KERNEL_DTYPES:
         return _lanes(source(node), leading, arithmetic)
-    if packet(node) is aten.neg:
+    if packet(node) is aten.neg or (packet(node) is aten.mul and inputs(node)[1] == -1):
         return _negated(_lanes(source(node), leading, arithmetic))
     if calls(node, CAT) and inputs(node)[1] >= leading:
         parts, axis = inputs(node)
@@ -117,6 +117,8 @@ class _Rotation(NamedTuple):
     width: int
     interleaved: bool
     entries: int
+    step: int
+    """From one entry of a table to the next: 2 where cosines and sines alternate in one tensor."""
     direction: int
 
 
@@ -125,12 +127,12 @@ def _after(lane: _Lane, offset: int) -> _Lane:
 
 
 def _expected(rotation: _Rotation, lane: int) -> set[tuple[int, frozenset[_Lane]]]:
-    x, cos, sin, width, interleaved, entries, direction = rotation
+    x, cos, sin, width, interleaved, entries, step, direction = rotation
     if lane >= width:
         return {(1, frozenset([_after(x, lane)]))}
     half = width // 2
     partner, pair = (lane ^ 1, lane // 2) if interleaved else ((lane + half) % width, lane % half)
-    entry = lane if entries == width else pair
+    entry = step * (lane if entries == width else pair)
     return {
         (1, frozenset([_after(x, lane), _after(cos, entry)])),
         (-direction if lane < partner else direction, frozenset([_after(x, partner), _after(sin, entry)])),
@@ -144,9 +146,9 @@ def _guesses(lanes: list[list[_Term]]) -> Iterator[_Rotation]:
         return
     for straight, turned in permutations(lanes[0]):
         for (x, cos), (partner, sin) in product(permutations(straight.factors), permutations(turned.factors)):
-            for interleaved, entries in product((False, True), (width, width // 2)):
+            for interleaved, entries, step in product((False, True), (width, width // 2), (1, 2)):
                 if partner == _after(x, 1 if interleaved else width // 2):
-                    yield _Rotation(x, cos, sin, width, interleaved, entries, -turned.sign)
+                    yield _Rotation(x, cos, sin, width, interleaved, entries, step, -turned.sign)
 
 
 def _match(node: Node) -> _Rotation | None:
@@ -203,16 +205,16 @@ def fuse(anchor: Node) -> str | None:
 def _rewrite(node: Node, rotation: _Rotation) -> None:
     b = Builder(node)
 
-    def run_from(lane: _Lane, length: int) -> Node:
+    def run_from(lane: _Lane, length: int, step: int = 1) -> Node:
         sizes = shape(lane.tensor)
         flat = b.reshape(lane.tensor, (*sizes[: lane.leading], math.prod(sizes[lane.leading :])))
-        return b.with_rank(b.slice(flat, -1, lane.position, lane.position + length), 4)
+        return b.with_rank(b.slice(flat, -1, lane.position, lane.position + length * step, step), 4)
 
     for lane in rotation[:3]:
         require_kernel_dtype(lane.tensor)
     x = run_from(rotation.x, shape(node)[-1])
     x = b.cast(x, torch.promote_types(dtype(x), dtype(node)))
-    cos, sin = run_from(rotation.cos, rotation.entries), run_from(rotation.sin, rotation.entries)
+    cos, sin = (run_from(table, rotation.entries, rotation.step) for table in (rotation.cos, rotation.sin))
     sin = sin if rotation.direction == 1 else b.call(aten.neg.default, sin)
     rotated = b.call(rotary, x, cos, sin, rotation.width, rotation.interleaved)
     replace(node, b.reshape(b.cast(rotated, dtype(node)), shape(node)))

@@ -1,6 +1,6 @@
 """Proves that a softmax sits between two matmuls as attention's does, and lifts the scores' formula."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import sympy
 import torch
@@ -12,6 +12,8 @@ from .chain import Chain, Operand, rounded
 from .elementwise import LIFTS
 from .nodes import (
     CAST,
+    CAT,
+    LINEAR,
     MATMUL,
     PERMUTE,
     RESHAPE,
@@ -53,6 +55,9 @@ class Scores(Chain):
         self.orders[node] = order
         return self.values[source(node)] if calls(node, PERMUTE, RESHAPE) else self.lift(node)
 
+    def arranged_alike(self, first: Node, second: Node) -> bool:
+        return super().arranged_alike(first, second) and self.orders[first] == self.orders[second]
+
     def order_of(self, node: Node) -> _Order | None:
         if calls(node, PERMUTE):
             x, permutation = inputs(node)
@@ -88,30 +93,31 @@ class SpelledOut(NamedTuple):
 
 
 def _products_behind(node: Node) -> list[Node]:
-    """The matmuls that the scores may come from."""
+    """The matmuls that the scores may come from, nearest first. Smaller inputs are masks and biases."""
     found, seen, pending = [], set(), [node]
-    while pending:
+    while pending and len(seen) < 64:
         each = pending.pop(0)
-        if each in seen or not is_tensor(each) or not same(count(shape(each)), count(shape(node))):
+        if each in seen or not is_tensor(each) or packet(each) is None or calls(each, LINEAR):
             continue
         seen.add(each)
         if calls(each, MATMUL):
             found.append(each)
-        elif packet(each) is not None and not calls(each, torch.ops.aten.linear.default) and len(seen) < 64:
-            pending += each.all_input_nodes
+        else:
+            tensors = filter(is_tensor, each.all_input_nodes)
+            pending += (x for x in tensors if calls(each, CAT) or same(count(shape(x)), count(shape(each))))
     return [each for each in found if all(rank(side) > 1 for side in inputs(each))]
 
 
 def match(softmax: Node) -> SpelledOut | None:
     """None if this is no attention at all, such as a softmax over classes."""
-    first_miss: Any = None
+    misses = []
     for product in _products_behind(source(softmax)):
         try:
             return _match(product, softmax)
         except NearMiss as miss:
-            first_miss = first_miss or miss
-    if first_miss and _reaches_a_matmul(softmax):
-        raise first_miss
+            misses.append(miss)
+    if misses and _reaches_a_matmul(softmax):
+        raise misses[0]
     return None
 
 

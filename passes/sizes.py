@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import SymInt, Tensor
 from torch.fx import Graph, Node, Proxy
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.fx.node import map_aggregate, map_arg
 from torch.fx.proxy import GraphAppendingTracer
 
@@ -21,10 +21,27 @@ def _plain(size: Any) -> Any:
     return int(size.node.expr) if isinstance(size, SymInt) and size.node.expr.is_number else size
 
 
+def _symbols(node: Node) -> set[Any]:
+    result = value(node)
+    results = result if isinstance(result, list | tuple) else [result]
+    return {symbol for each in results if isinstance(each, Tensor | SymInt) for symbol in free_symbols(each)}
+
+
+def data_dependent(graph: Graph) -> set[Node]:
+    """The nodes whose sizes do not follow from the inputs' sizes."""
+    given = set().union(*map(_symbols, graph.find_nodes(op="placeholder")))
+    return {node for node in graph.nodes if not _symbols(node) <= given}
+
+
 def inline_sizes(graph: Graph) -> None:
+    computed_at_run_time = data_dependent(graph)
+
     def inlined(node: Node) -> Any:
-        size = value(node)
-        return _plain(size) if isinstance(size, SymInt) and not free_unbacked_symbols(size) else node
+        return (
+            _plain(value(node))
+            if isinstance(value(node), SymInt) and node not in computed_at_run_time
+            else node
+        )
 
     for node in graph.nodes:
         node.args, node.kwargs = map_arg((node.args, node.kwargs), inlined)

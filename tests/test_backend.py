@@ -140,6 +140,30 @@ def test_autocast():
     assert (reports[0].fused["attention"], reports[0].fused["mlp"], reports[0].missed) == (2, 2, [])
 
 
+@pytest.mark.parametrize("outside", [False, True])
+def test_an_autocast_block_inside_the_model(outside):
+    def function(x, weight):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=not outside):
+            inner = F.linear(F.layer_norm(x, (16,)), weight)
+        return inner, F.linear(x, weight)
+
+    inputs = rows(), rows()
+    with torch.autocast(DEVICE, torch.bfloat16, enabled=outside), fxinject.record() as reports:
+        torch.testing.assert_close(compiled(function)(*inputs), function(*inputs), atol=0.05, rtol=0.02)
+    assert reports[0].fused == {"norm": 1}
+
+
+@pytest.mark.filterwarnings("ignore:fxinject fused nothing")
+@pytest.mark.parametrize("function", [lambda x: x.view(-1), lambda x: F.layer_norm(x * 2, (16,)).view(-1)])
+def test_gradients_survive_writes_after_the_call(function):
+    gradients, leaf = [], rows().requires_grad_()
+    for call in (compiled(function), function):
+        x = leaf * 2
+        x += call(x).mul_(3).view(3, 16).clone()
+        gradients.append(torch.autograd.grad(x.square().sum(), leaf))
+    torch.testing.assert_close(*gradients)
+
+
 def replace_data(model):
     model[1].weight.data = torch.randn_like(model[1].weight).t().contiguous().t()
 
@@ -199,11 +223,11 @@ def test_a_graph_that_cannot_be_captured_stays_right():
         torch.testing.assert_close(compiled(function, options={"inductor": False})(x), function(x))
 
 
-def test_data_dependent_sizes():
-    def function(x):
-        return F.layer_norm(x[x[:, 0] > 0], (16,))
+def test_what_has_a_data_dependent_size_is_left_as_it_is():
+    def function(x, count):
+        return F.layer_norm(F.layer_norm(x, (16,))[x[:, 0] > 0], (16,)), F.linear(x[: count.item()], x).relu()
 
-    x = torch.randn(9, 16, device=DEVICE)
+    inputs = torch.randn(9, 16, device=DEVICE), torch.tensor(4)
     with fxinject.record() as reports:
-        torch.testing.assert_close(compiled(function, fullgraph=True)(x), function(x))
-    assert reports[0].fused == {"norm": 1}
+        torch.testing.assert_close(compiled(function, fullgraph=True)(*inputs), function(*inputs))
+    assert (reports[0].fused, reports[0].missed) == ({"norm": 1}, [])

@@ -6,7 +6,6 @@ import re
 
 import pytest
 import torch
-import transformers as hf
 
 from fxinject.backend import _DYNAMO_SETTINGS
 from fxinject.compiler import _INDUCTOR_SETTINGS
@@ -36,11 +35,6 @@ def test_a_name_is_where_it_was(name):
         pytest.fail(
             f"{name} has moved; update fxinject/torch_internals.py or fxinject/transformers_internals.py"
         )
-
-
-def test_generate_reaches_the_encoder_through_get_encoder():
-    source = inspect.getsource(hf.GenerationMixin._prepare_encoder_decoder_kwargs_for_generation)
-    assert "self.get_encoder()" in source
 
 
 def test_triton_launches_a_compiled_kernel_as_replays_do():

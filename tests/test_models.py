@@ -10,7 +10,7 @@ from tests.models import CONFIGS, assert_generates_as_eager, build, compiled, pa
 from tests.support import DEVICE, assert_as_accurate, operators_run
 
 FAMILIES = ["opt", "llama", "bloom", "gpt_neo", "gptj", "gpt2", "bart", "t5"]
-WITHOUT_SDPA = {"bloom", "gpt_neo", "gptj"}
+WITHOUT_SDPA = {"bloom", "gpt_neo", "gptj", "gemma2"}
 STRATEGIES = [
     {"do_sample": False},
     {"do_sample": False, "num_beams": 3, "num_return_sequences": 2},

@@ -71,4 +71,5 @@ def widened(tensor: Tensor) -> Tensor:
 
 
 def evaluate(formula: str, *inputs: Tensor) -> Tensor:
-    return _torch_function(formula)([widened(tensor) for tensor in inputs])
+    """The result has the shape of the first input."""
+    return _torch_function(formula)([widened(tensor) for tensor in inputs]).expand(inputs[0].shape)

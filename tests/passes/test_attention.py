@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,7 +11,14 @@ from tests.passes.harness import check, randn, wide
 from tests.passes.test_rotary import ROTARIES, rotate
 from tests.support import DTYPES, operators_run
 
+
+def softmax_by_hand(scores):
+    weights = torch.exp(scores - scores.max(-1, keepdim=True).values)
+    return weights / weights.sum(-1, keepdim=True)
+
+
 PRODUCTS = [
+    lambda q, k: q @ k.mT / np.sqrt(16),
     lambda q, k: q @ k.transpose(-1, -2) * 0.3,
     lambda q, k: torch.matmul(wide(q) * 0.5, wide(k).permute(0, 1, 3, 2) / 2),
     lambda q, k: torch.einsum("bhqd,bhkd->bhqk", q, k).div_(4),
@@ -23,12 +31,15 @@ PRODUCTS = [
 ]
 SCORES = [
     lambda scores, mask, bias: scores,
+    lambda scores, mask, bias: torch.max(scores + bias, scores.new_full((), -1.0)),
     lambda scores, mask, bias: scores.masked_fill(~mask, -math.inf),
     lambda scores, mask, bias: torch.where(mask, scores + bias, torch.finfo(scores.dtype).min),
     lambda scores, mask, bias: torch.tanh(scores / 2) * 2 + torch.where(mask, 0, -1e4).to(scores.dtype),
     lambda scores, mask, bias: scores * bias[..., :1, :1].exp() + bias[0, :, :1],
 ]
 MIXES = [
+    lambda scores, v: (scores - scores.amax(-1, keepdim=True)).softmax(-1).to(v.dtype) @ v,
+    lambda scores, v: softmax_by_hand(scores).to(v.dtype) @ v,
     lambda scores, v: scores.softmax(-1).to(v.dtype) @ v,
     lambda scores, v: torch.einsum("bhqk,bhkd->bqhd", F.softmax(wide(scores), dim=3).type_as(v), v),
     lambda scores, v: torch.bmm(
@@ -82,6 +93,10 @@ def test_every_spelling_fuses(product, spelling, sizes, dtype, dynamic):
         ),
         lambda q, k, v, mask, bias: F.scaled_dot_product_attention(q, k[:, :1], v[:, :1, :, :5], bias),
         lambda q, k, v, mask, bias: F.scaled_dot_product_attention(q[:, 0], k[:, 0], v[:, 0], mask[0, 0]),
+        lambda q, k, v, mask, bias: F.scaled_dot_product_attention(q[0], k[0], v[0], enable_gqa=True),
+        lambda q, k, v, mask, bias: (
+            ((q @ q.mT + (square := bias[..., :5].exp())).mT + square).mT.softmax(-1) @ q
+        ),
         lambda q, k, v, mask, bias: (q[0, 0] @ k[0, 0].T + bias[0, 0]).softmax(1) @ v[0, 0],
         lambda q, k, v, mask, bias: (
             (q.unflatten(1, (2, 2)) @ k[:, :, None].mT + mask[:, None]).softmax(-1) @ v[:, :, None]
@@ -142,6 +157,7 @@ def test_rotary_and_the_cache_append_join_attention(layout, rotary, lengths, wid
         (lambda q, k, v: (q @ k.mT).transpose(0, 1).softmax(-1) @ v, "does not sum over the keys"),
         (lambda q, k, v: v @ (q @ k.mT).softmax(-1), "does not sum over the keys"),
         (lambda q, k, v: ((scores := q @ k.mT) + scores.mT).softmax(-1) @ v, "pass through"),
+        (lambda q, k, v: torch.cat([q @ k.mT, q[..., :1]], -1).softmax(-1)[..., :-1] @ v, "aten.cat"),
         (lambda q, k, v: (q @ k.mT).cumsum(-1).softmax(-1) @ v, "aten.cumsum"),
         (lambda q, k, v: (q @ k.mT).softmax(-1).square() @ v, "weights pass through"),
         (lambda q, k, v: ((weights := (q @ k.mT).softmax(-1)) @ v, weights), "output_attentions"),

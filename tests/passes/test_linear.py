@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -22,6 +23,9 @@ ACTIVATIONS = {
     "gelu_spelled": lambda x: 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
     "gelu_erf": lambda x: x * 0.5 * (1 + torch.erf(x / math.sqrt(2))),
     "in_place": lambda x: F.leaky_relu(x * 2, 0.3, inplace=True).clamp_(max=1.5),
+    "numpy_constant": lambda x: x * torch.special.expit(np.sqrt(2 / np.pi) * x),
+    "prelu": lambda x: F.prelu(x, x.new_full((1,), 0.25)),
+    "constant_mask": lambda x: torch.ones_like(x, dtype=torch.bool) * (x + 1).pow_(2),
     "relu_squared": lambda x: torch.square(F.relu(x)),
     "step": lambda x: x * (x > 0.25) + (x < -1).to(x.dtype),
     "piecewise": lambda x: torch.where(

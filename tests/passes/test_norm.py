@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
+import fxinject
 from tests.passes.harness import check, randn, wide
 from tests.support import DTYPES
 
@@ -36,6 +37,7 @@ MOMENTS = [
         x - torch.var_mean(x, -1, keepdim=True)[1],
         torch.var_mean(x, -1, keepdim=True)[0],
     ),
+    lambda x, square, mean: (x - mean(x), square(torch.std_mean(x, -1, keepdim=True)[0])),
     lambda x, square, mean: (x, square(x.norm(2, dim=-1, keepdim=True)) / x.shape[-1]),
 ]
 
@@ -100,7 +102,7 @@ def test_a_norm_becomes_the_prologue_of_its_first_linear():
         (lambda x: x * torch.rsqrt(x.pow(2).mean(1, keepdim=True) + 1e-6), "last axis"),
         (lambda x: F.layer_norm(x, (6, 6)), "last axis"),
         # Without keepdim the statistic broadcasts along the other axis, which equal sizes allow.
-        (lambda x: x * torch.rsqrt(x.pow(2).mean(-1) + 1e-6), "another user"),
+        (lambda x: x * torch.rsqrt(x.pow(2).mean(-1) + 1e-6), None),
         (lambda x: (x * (scale := torch.rsqrt(x.pow(2).mean(-1, keepdim=True))), scale), "another user"),
         (lambda x: x * torch.rsqrt(x.pow(4).mean(-1, keepdim=True)), None),
         (lambda x: F.layer_norm(x.double(), (6,)), "float64"),
@@ -116,3 +118,24 @@ def test_a_mean_over_another_axis_is_not_taken_for_the_rows():
         return centred * torch.rsqrt(centred.pow(2).mean(-1, keepdim=True))
 
     check(norm, randn(6, 6), fused={"norm": 1})
+
+
+def test_statistics_that_are_results_or_fill_a_row():
+    def function(x):
+        filled = torch.cat([x, x.std(-1, keepdim=True).expand_as(x)], -1)
+        return filled, x.exp().norm(dim=-1), x.sin().pow(2).sum(-1).topk(2).values, x[0, 0].pow(2).sum(-1)
+
+    check(function, randn(4, 8), fused={"norm": 1})
+
+
+def test_a_width_that_varies():
+    def norm(x):
+        centred = x - x.sum(-1, keepdim=True) / x.shape[-1]
+        return centred / centred.std(-1, keepdim=True)
+
+    compiled = torch.compile(norm, backend="fxinject", options={"inductor": False})
+    with fxinject.record() as reports:
+        for x in (randn(4, 9), randn(4, 21)):
+            torch._dynamo.mark_dynamic(x, 1)
+            torch.testing.assert_close(compiled(x), norm(x))
+    assert [report.fused for report in reports] == [{"norm": 1}]

@@ -31,12 +31,18 @@ def neighbours_apart(x, cos, sin):
     return torch.stack([first * cos - second * sin, second * cos + first * sin], -1).flatten(-2).type_as(x)
 
 
+def one_table(x, cos, sin):
+    table, pairs = torch.stack([cos, sin], -1).tanh(), x.unflatten(-1, (-1, 2))
+    real = pairs[..., 0] * table[..., 0] + -1 * pairs[..., 1] * table[..., 1]
+    return torch.stack([real, pairs[..., 1] * table[..., 0] + pairs[..., 0] * table[..., 1]], -1).flatten(-2)
+
+
 def complex_product(x, cos, sin):
     pairs = torch.view_as_complex(wide(x).reshape(*x.shape[:-1], -1, 2).contiguous())
     return torch.view_as_real(pairs * torch.complex(wide(cos), wide(sin))).flatten(-2).type_as(x)
 
 
-ROTARIES = [halves, halves_apart, halves_backwards, neighbours, neighbours_apart, complex_product]
+ROTARIES = [halves, halves_apart, halves_backwards, neighbours, neighbours_apart, one_table, complex_product]
 
 
 def rotate(spelling, x, cos, sin):

@@ -45,10 +45,28 @@ def copy_taken_before_a_write(x, weight):
     return F.linear(copy * 1.0, weight)
 
 
-def strides_read_after_attention(x, weight):
-    heads = x.view(1, 2, 4, 8)
-    mixed = (heads @ heads.mT).softmax(-1) @ heads
-    return mixed.as_strided((8, 8), (1, 8)) + weight
+def write_through_a_dropout_that_is_off(x, weight):
+    product = F.linear(x, weight)
+    F.dropout(product, 0.1, training=False).relu_()
+    return product + 1
+
+
+def raw_memory_read(x, weight):
+    sibling = F.linear(x, weight[:3])
+    return (
+        sibling,
+        F.linear(x, weight)[:, :4].as_strided((4, 4), (8, 1), 0),
+        x[1:].clone().as_strided((2,), (8,), 0),
+    )
+
+
+def unused_batch_norm(x, weight):
+    F.batch_norm(weight, x[0], x[1], training=True)
+    return x + 1
+
+
+def odd_offset_as_complex(x, weight):
+    return torch.view_as_complex(x.flatten()[1:-1].clone().view(-1, 2)).abs()
 
 
 @pytest.mark.parametrize(
@@ -60,7 +78,10 @@ def strides_read_after_attention(x, weight):
         write_seen_through_an_earlier_view,
         equal_values_written_apart,
         copy_taken_before_a_write,
-        strides_read_after_attention,
+        write_through_a_dropout_that_is_off,
+        raw_memory_read,
+        unused_batch_norm,
+        odd_offset_as_complex,
     ],
 )
 def test_writes_keep_their_meaning(function):
@@ -68,8 +89,7 @@ def test_writes_keep_their_meaning(function):
         return function(x, weight), F.layer_norm(weight.exp(), (8,))
 
     x, weight = randn(2, 8, 8)
-    fused = {"norm": 1, "attention": 1} if function is strides_read_after_attention else {"norm": 1}
-    check(with_a_norm, x.clone(), weight.clone(), fused=fused)
+    check(with_a_norm, x.clone(), weight.clone(), fused={"norm": 1})
 
 
 def test_results_have_eager_strides_and_share_no_more_memory():
@@ -91,7 +111,9 @@ def test_results_have_eager_strides_and_share_no_more_memory():
 def test_random_draws_are_neither_merged_nor_dropped():
     def function(x):
         torch.rand_like(x)
-        return F.dropout(F.layer_norm(x, (8,)), 0.5) + torch.rand_like(x) - torch.rand_like(x)
+        return (
+            F.dropout(F.layer_norm(x, (8,)), 0.5) + torch.rand_like(x) - torch.rand_like(x.t().contiguous())
+        )
 
     x = randn(8, 8)
     compiled = torch.compile(function, backend="fxinject", options={"inductor": False})
@@ -100,4 +122,46 @@ def test_random_draws_are_neither_merged_nor_dropped():
     for call in (compiled, function):
         torch.manual_seed(0)
         results.append(call(x))
+    torch.testing.assert_close(*results)
+
+
+def test_results_that_are_views_of_each_other_stay_so_and_copies_stay_copies():
+    def function(x, weight):
+        first, second = F.linear(weight, weight), F.linear(weight, weight[:3])
+        x.add_(1)
+        return first, first[:, :2], second, x.clone()
+
+    x = randn(8, 8)
+    (first, part, _, copy), _, operators = run_compiled(function, x, randn(8, 8))
+    assert operators["fxinject::linear"] == 1
+    assert part.data_ptr() == first.data_ptr() and first.is_contiguous()
+    assert copy.data_ptr() != x.data_ptr()
+
+
+@torch.library.custom_op("fxinject_tests::flat_sum", mutates_args=())
+def sum_that_needs_dense_input(x: torch.Tensor) -> torch.Tensor:
+    return x.view(-1).sum()
+
+
+sum_that_needs_dense_input.register_fake(lambda x: x.new_empty(()))
+
+
+def test_other_libraries_operators_get_the_strides_that_they_got_in_eager():
+    def function(x, weight):
+        given = x.t().contiguous(), F.linear(x, weight), F.linear(x, weight[:3])
+        return [sum_that_needs_dense_input(each) for each in given]
+
+    assert check(function, randn(4, 8), randn(8, 8), fused={})["fxinject::linear"] == 1
+
+
+def test_inputs_that_share_memory_only_in_a_later_call():
+    def function(written, read, weight):
+        product = F.layer_norm(F.linear(read, weight), (8,))
+        written.add_(1)
+        return product.relu()
+
+    compiled = torch.compile(function, backend="fxinject", options={"inductor": False})
+    x, weight = randn(8, 8), randn(8, 8)
+    compiled(x.clone(), x.clone(), weight)
+    results = [call(shared := x.clone(), shared[:], weight) for call in (compiled, function)]
     torch.testing.assert_close(*results)
