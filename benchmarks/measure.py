@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import statistics
 import time
+import warnings
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
@@ -99,6 +100,7 @@ def _logit_error(model: Any, inputs: dict[str, Any], output: Any) -> float:
 def serve(contender: str, model: Any, workload: Workload, gpu: Any, parent: Connection) -> None:
     """Warms up, says so, and measures once the parent replies that the machine is quiet."""
     hf.logging.set_verbosity_error()
+    warnings.filterwarnings("ignore", ".*Profiler clears events")
     _tune_one_at_a_time(gpu)
     torch.manual_seed(0)
     ids = torch.randint(10, 1000, (workload.batch, workload.prompt), device=model.device)

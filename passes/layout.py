@@ -1,7 +1,7 @@
 """Rewrites change strides and merge equal tensors. This undoes both wherever they could be noticed."""
 
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,12 +13,10 @@ from .mutation import aliased_results, storages
 from .neighbours import is_growing_cache
 from .nodes import aten, is_pinned, is_random, is_tensor, packet, same, value
 
+Layouts = dict[Node, list[Tensor]]
+"""The tensors that a node was given when the graph was traced, in argument order."""
 
-class Traced(NamedTuple):
-    """The tensors that a node was given when the graph was traced, in argument order."""
-
-    node: Node
-    tensors: list[Tensor]
+_RESPELLED = (aten._unsafe_view, aten._to_copy, aten._softmax, aten._assert_tensor_metadata)
 
 
 def _tensor_inputs(node: Node) -> list[Node]:
@@ -35,9 +33,6 @@ def _notices_layout(node: Node) -> bool:
     return re.match(r"aten::(?!_[a-z]|view_as_complex)", name) is None and packet(node) not in _RESPELLED
 
 
-_RESPELLED = (aten._unsafe_view, aten._to_copy, aten._softmax, aten._assert_tensor_metadata)
-
-
 def _fence_shared_results(graph: Graph) -> None:
     """Results that are views of one tensor stay so if its layout is restored before the views are taken."""
     shared = aliased_results(graph)
@@ -51,18 +46,15 @@ def _fence_shared_results(graph: Graph) -> None:
                 fence.args = (node,)
 
 
-def remember_layouts(graph: Graph) -> list[Traced]:
+def remember_layouts(graph: Graph) -> Layouts:
     _fence_shared_results(graph)
-    return [
-        Traced(node, list(map(value, _tensor_inputs(node)))) for node in graph.nodes if _notices_layout(node)
-    ]
+    return {node: list(map(value, _tensor_inputs(node))) for node in graph.nodes if _notices_layout(node)}
 
 
-def restore_layouts(graph: Graph, remembered: list[Traced]) -> None:
-    traced_inputs = dict(remembered)
+def restore_layouts(graph: Graph, traced: Layouts) -> None:
     for node in list(graph.nodes):
-        if node in traced_inputs:
-            _restore(node, traced_inputs[node])
+        if node in traced:
+            _restore(node, traced[node])
         if node.op == "call_function":
             _refresh(node)
 

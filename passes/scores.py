@@ -94,7 +94,8 @@ class SpelledOut(NamedTuple):
 
 def _products_behind(node: Node) -> list[Node]:
     """The matmuls that the scores may come from, nearest first. Smaller inputs are masks and biases."""
-    found, seen, pending = [], set(), [node]
+    found, pending = [], [node]
+    seen: set[Node] = set()
     while pending and len(seen) < 64:
         each = pending.pop(0)
         if each in seen or not is_tensor(each) or packet(each) is None or calls(each, LINEAR):
