@@ -7,7 +7,8 @@ import torch
 from torch import fx
 
 from .compiler import Compiler
-from .module import CompiledModule, with_own_frame
+from .frames import with_own_frame
+from .module import CompiledModule
 from .options import parse_options
 from .report import Report, combined, record
 from .torch_internals import CompileCall, intercept_compile

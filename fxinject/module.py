@@ -3,33 +3,15 @@
 import dataclasses
 import functools
 import inspect
-import itertools
-import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from .compiler import Compiler
-from .torch_internals import OptimizedModule, call_without_compiled_form, original_module
+from .frames import Steps, with_own_frame
+from .torch_internals import OptimizedModule, original_module
 from .transformers_internals import generate_through
-
-_FRAME_NUMBERS = itertools.count()
-
-
-def with_own_frame(target: Callable[..., Any]) -> Callable[..., Any]:
-    """A function that calls `target`, with a code object and a name of its own.
-
-    Dynamo keeps compiled graphs per code object, and what it has seen vary per name. Many models
-    enter through one shared decorator, so they would otherwise spend each other's recompile limit.
-    """
-    target = call_without_compiled_form(target) if isinstance(target, torch.nn.Module) else target
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return target(*args, **kwargs)
-
-    code = call.__code__.replace(co_name=f"call_{next(_FRAME_NUMBERS)}")
-    return types.FunctionType(code, call.__globals__, closure=call.__closure__)
 
 
 @dataclasses.dataclass
@@ -38,12 +20,14 @@ class _Generation:
 
     compiler: Compiler
     flags: dict[str, Any]
-    calls: dict[torch.nn.Module, Callable[..., Any]] = dataclasses.field(default_factory=dict)
+    calls: dict[torch.nn.Module, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
 
-    def compiled_call(self, module: torch.nn.Module) -> Callable[..., Any]:
+    def compiled_call(self, module: torch.nn.Module, undisturbed: bool) -> Callable[..., Any]:
         if module not in self.calls:
-            self.calls[module] = torch.compile(with_own_frame(module), backend=self.compiler, **self.flags)
-        return self.calls[module]
+            frame = with_own_frame(module)
+            self.calls[module] = frame, torch.compile(frame, backend=self.compiler, **self.flags)
+        frame, compiled = self.calls[module]
+        return Steps(frame, compiled) if undisturbed else compiled
 
 
 class CompiledModule(OptimizedModule):

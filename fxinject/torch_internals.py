@@ -1,6 +1,7 @@
 """Every use of a private PyTorch name. `tests/test_internals.py` fails clearly when one moves."""
 
 import contextlib
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
@@ -163,6 +164,29 @@ def _with_settings(converter: Any, settings: dict[str, Any]) -> Callable[..., An
 
     vars(convert).update(vars(converter), _clone_with_backend=converter._clone_with_backend)
     return convert
+
+
+class WholeGraph(NamedTuple):
+    """One of Dynamo's compiled forms of a function, which has no graph break."""
+
+    code: types.CodeType
+    guards: Any
+
+    def without_guards_on(self, *sources: str) -> "WholeGraph":
+        """Drops the guards on some variables: "G" for all globals, "L['name']" for a local."""
+        return self._replace(guards=self.guards.clone_manager(lambda each: each.get_source() not in sources))
+
+
+def whole_graph_for(function: Any, variables: dict[str, Any]) -> WholeGraph | None:
+    """What Dynamo would run for a call of `function` with these local variables."""
+    entries = (
+        eval_frame._debug_get_cache_entry_list(function) if eval_frame._stance.stance == "default" else []
+    )
+    for entry in entries:
+        names = " ".join(entry.code.co_names) if entry.code else ""
+        if "__compiled_fn" in names and "__resume_at" not in names and entry.guard_manager.check(variables):
+            return WholeGraph(entry.code, entry.guard_manager.root)
+    return None
 
 
 class CompileCall(NamedTuple):

@@ -58,7 +58,7 @@ respells(aten.einsum)(lambda b, equation, operands, path: einsum_as_matmul(b, eq
 
 
 def _first_result_of(node: Any) -> Any:
-    return source(node) if calls(node, operator.getitem) and node.args[-1] == 0 else node
+    return source(node) if calls(node, operator.getitem) and not any(node.args[1:]) else node
 
 
 def _reduced_axis(node: Any, *reductions: Any) -> int | None:

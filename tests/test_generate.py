@@ -8,6 +8,7 @@ import torch
 import transformers as hf
 
 import fxinject
+from fxinject.frames import Steps, with_own_frame
 from tests.models import assert_generates_as_eager, build, compiled, generate, padded_batch, tokenizer
 from tests.support import DEVICE, needs_gpu, operators_run
 
@@ -79,6 +80,38 @@ def test_threads_generate_at_once(pair):
         results = list(pool.map(lambda batch: generate(fast, **batch), batches))
     for batch, result in zip(batches, results, strict=True):
         assert torch.equal(result, generate(model, **batch))
+
+
+def test_a_change_to_the_model_between_calls_or_between_steps_takes_effect():
+    model = build("llama")
+    fast, norm = compiled(model), model.model.norm
+
+    def change_at_the_sixth_step(ids, scores):
+        norm.variance_epsilon = 1e-6 if ids.shape[1] < 7 + 6 else 1e3
+        return scores
+
+    def logits(model, epsilon, **extra):
+        norm.variance_epsilon = epsilon
+        return generate(
+            model, **padded_batch(), **extra, output_logits=True, return_dict_in_generate=True
+        ).logits
+
+    for epsilon, extra in [(1e-6, {}), (1e3, {}), (1e-6, {"logits_processor": [change_at_the_sixth_step]})]:
+        torch.testing.assert_close(
+            logits(fast, epsilon, **extra), logits(model, epsilon, **extra), atol=1e-4, rtol=1e-4
+        )
+
+
+def test_steady_steps_skip_the_models_guards_but_not_the_arguments():
+    model = torch.nn.LayerNorm(4)
+    frame = with_own_frame(model)
+    steps, x = Steps(frame, compiled(frame)), torch.randn(2, 4)
+    with torch.no_grad():
+        before = [steps(x) for _ in range(3)][-1]
+        model.eps = 10.0
+        assert torch.equal(steps(x), before)
+        torch.testing.assert_close(steps(x[:1]), model(x[:1]))
+        torch.testing.assert_close(steps(x), model(x))
 
 
 def test_the_original_model_and_other_backends_stay_as_they_were(pair):

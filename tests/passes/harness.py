@@ -6,7 +6,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fxinject
-from fxinject.module import with_own_frame
+from fxinject.frames import with_own_frame
 from fxinject.report import combined
 from tests.support import DEVICE, assert_as_accurate, in_float64, operators_run
 

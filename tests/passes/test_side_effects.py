@@ -140,7 +140,7 @@ def test_results_that_are_views_of_each_other_stay_so_and_copies_stay_copies():
 
 @torch.library.custom_op("fxinject_tests::flat_sum", mutates_args=())
 def sum_that_needs_dense_input(x: torch.Tensor) -> torch.Tensor:
-    return x.view(-1).sum()
+    return x.view(-1).abs().sum()
 
 
 sum_that_needs_dense_input.register_fake(lambda x: x.new_empty(()))
