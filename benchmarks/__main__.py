@@ -1,9 +1,12 @@
 """Times `generate()` under eager, Inductor and fxinject, side by side: `python -m benchmarks`."""
 
 import argparse
+import itertools
 import os
 import sys
+import time
 from importlib.metadata import version
+from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
@@ -29,6 +32,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument(
         "--together", type=int, default=1, help="how many models compile at once, and share the GPU"
     )
+    parser.add_argument("--patience", type=float, default=1800, help="seconds allowed for compiling")
     return parser.parse_args()
 
 
@@ -40,32 +44,45 @@ def _read_ceiling() -> float:
     return data.nbytes / do_bench(data.sum, return_mode="median") * 1e3
 
 
-def _measure(
-    models: dict[str, Any], contenders: list[str], workload: Workload
-) -> dict[str, dict[str, Result]]:
-    """Compiles everything at once, then times one thing at a time."""
-    context = torch.multiprocessing.get_context("spawn")
-    gpu, workers = context.RLock(), []
-    # Contenders that compile start first.
-    for contender in reversed(contenders):
-        for name, model in reversed(models.items()):
-            ours, theirs = context.Pipe()
-            process = context.Process(target=serve, args=(contender, model, workload, gpu, theirs))
-            process.start()
-            theirs.close()  # So that a worker that dies ends the wait for it.
-            workers.append((name, contender, ours, process))
+def _reply(pipe: Connection, deadline: float) -> Any:
+    """A worker's next message; None if it has died or is late."""
     try:
-        for name, contender, pipe, _ in workers:
-            pipe.recv()
-            print(f"warm: {name} on {contender}", file=sys.stderr, flush=True)
-        results: dict[str, dict[str, Result]] = {name: {} for name in models}
-        for name, contender, pipe, _ in workers:
-            pipe.send(None)
-            results[name][contender] = pipe.recv()
-            print(f"timed: {name} on {contender}: {results[name][contender]}", file=sys.stderr, flush=True)
+        return pipe.recv() if pipe.poll(max(0, deadline - time.monotonic())) else None
+    except EOFError:
+        return None
+
+
+def _measure(
+    models: dict[str, Any], contenders: list[str], workload: Workload, patience: float
+) -> dict[tuple[str, str], Result]:
+    """Compiles everything at once, then times one thing at a time. Leaves out whatever fails."""
+    context = torch.multiprocessing.get_context("spawn")
+    gpu, workers, results = context.RLock(), {}, {}
+    deadline = time.monotonic() + patience
+    for name, contender in itertools.product(models, contenders):
+        ours, theirs = context.Pipe()
+        process = context.Process(target=serve, args=(contender, workload, gpu, theirs))
+        process.start()
+        theirs.close()  # So that a worker that dies ends the wait for it.
+        workers[name, contender] = process, ours
+    try:
+        for (name, _), (_, pipe) in workers.items():
+            pipe.send(models[name])  # The weights are shared, not copied.
+        warm = {}
+        for key, (process, ours) in workers.items():
+            if _reply(ours, deadline):
+                warm[key] = ours
+            else:
+                process.kill()
+            print("warm:" if key in warm else "failed:", *key, file=sys.stderr, flush=True)
+        for key, pipe in warm.items():
+            pipe.send(True)
+            if result := _reply(pipe, time.monotonic() + patience):
+                results[key] = result
+            print("timed:", *key, result, file=sys.stderr, flush=True)
         return results
     finally:
-        for *_, process in workers:
+        for process, _ in workers.values():
             process.kill()
 
 
@@ -106,10 +123,14 @@ def main() -> int:
         names = arguments.models[start : start + arguments.together]
         models = {name: build(name, getattr(torch, arguments.dtype), "cuda") for name in names}
         torch.cuda.empty_cache()
-        for name, results in _measure(models, contenders, workload).items():
-            floor_ms = 1e3 * bytes_read_per_token(models[name]) / ceiling
-            rows += [_row(name, each, results[each], results["eager"], floor_ms) for each in contenders]
-            agreed &= all(_agrees(result, results["eager"]) for result in results.values())
+        results = _measure(models, contenders, workload, arguments.patience)
+        for name in names:
+            floor_ms, eager = 1e3 * bytes_read_per_token(models[name]) / ceiling, results.get((name, "eager"))
+            for contender in contenders:
+                result = results.get((name, contender))
+                failed = f"| {name} | {contender} | failed |"
+                rows.append(_row(name, contender, result, eager, floor_ms) if result and eager else failed)
+                agreed &= bool(result and eager and _agrees(result, eager))
         del models
 
     versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "triton", "transformers"))

@@ -97,11 +97,12 @@ def _logit_error(model: Any, inputs: dict[str, Any], output: Any) -> float:
     return ((logits - expected).norm() / expected.float().norm()).item()
 
 
-def serve(contender: str, model: Any, workload: Workload, gpu: Any, parent: Connection) -> None:
-    """Warms up, says so, and measures once the parent replies that the machine is quiet."""
+def serve(contender: str, workload: Workload, gpu: Any, parent: Connection) -> None:
+    """Takes a model, warms up, says so, and measures once the parent replies that the machine is quiet."""
     hf.logging.set_verbosity_error()
     warnings.filterwarnings("ignore", ".*Profiler clears events")
     _tune_one_at_a_time(gpu)
+    model = parent.recv()
     torch.manual_seed(0)
     ids = torch.randint(10, 1000, (workload.batch, workload.prompt), device=model.device)
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
@@ -118,7 +119,7 @@ def serve(contender: str, model: Any, workload: Workload, gpu: Any, parent: Conn
     # The weights belong to the parent process, so this one's allocator does not count them.
     peak = resident_bytes(model) + torch.cuda.max_memory_allocated()
     error = _logit_error(model, inputs, call(output_logits=True, return_dict_in_generate=True))
-    parent.send(None)
+    parent.send(True)
     parent.recv()
     wall = statistics.median(_seconds(call) for _ in range(workload.repeats))
     events = _gpu_events(call)

@@ -1,9 +1,11 @@
 """The way of one graph: capture, rewrite, lower."""
 
 import dataclasses
+import hashlib
 import logging
 import warnings
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,12 +27,15 @@ from .torch_internals import (
 
 log = logging.getLogger(__name__)
 
+_OPERATOR_SOURCE = b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("triton_kernels/*.py"))))
 _INDUCTOR_SETTINGS = {
     # Dynamo's guards have checked the inputs' sizes, and the operators take any alignment.
     "size_asserts": False,
     "alignment_asserts": False,
     # What is left is small. Tuning it would pause, and take memory to flush the L2 cache.
     "triton.autotune_pointwise": False,
+    # Part of Inductor's cache key, which does not otherwise cover how the operators behave or are called.
+    "unsafe_marked_cacheable_functions": {"fxinject": hashlib.sha256(_OPERATOR_SOURCE).hexdigest()},
 }
 
 

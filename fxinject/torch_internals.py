@@ -31,6 +31,7 @@ real_tensors = _disable_current_modes
 
 _guards: Any = torch._C._dynamo.guards
 profiler_range = torch._C._profiler._RecordFunctionFast
+PROFILER_IS_ON = "torch.autograd.profiler._is_profiler_enabled"
 restrided = _guards._reinterpret_tensor
 empty_strided_on_current_gpu = _guards._empty_strided_cuda
 empty_strided_on_cpu = _guards._empty_strided_cpu
@@ -125,17 +126,17 @@ def compile_with_inductor(
         return torch._inductor.compile(graph, list(inputs), options=config)
 
 
-def call_directly_from_inductor(operator: Any, function: Callable[..., Any]) -> None:
-    """Makes Inductor's generated code call `function` in place of `operator`. The dispatcher costs more than
-    a launch does, and its debug check would object to a grown cache sharing memory with its past."""
-    operator.overloadpacket.direct = function
-    name = f"torch.ops.{operator.overloadpacket}"
+def write_calls_in_inductor(operator: Any, write: Callable[[str, list[str]], list[str]]) -> None:
+    """Makes Inductor's code for a call of `operator` the lines `write(result's name, arguments)`.
+
+    That also keeps the call from a debug check which would object to a cache sharing memory with its past.
+    """
 
     def write_call(node: Any, write_line: Callable[[str], None]) -> None:
-        given = ", ".join([*node.codegen_args(), *node.codegen_kwargs()])
-        write_line(f"{node.get_name()} = {name}.direct({given})")
+        for line in write(node.get_name(), [*node.codegen_args(), *node.codegen_kwargs()]):
+            write_line(line)
 
-    CUSTOM_EXTERN_KERNEL_CODEGEN[f"{name}.default"] = CustomCodegen(python=write_call)
+    CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{operator}"] = CustomCodegen(python=write_call)
 
 
 # Dynamo.

@@ -67,7 +67,7 @@ def _reduced_axis(node: Any, *reductions: Any) -> int | None:
     given = arguments(node) if packet(node) in reductions else {}
     if not given.get("keepdim") or not rank(source(node)):
         return None
-    axes = [given["dim"]] if isinstance(given["dim"], int) else given["dim"] or ()
+    axes = [given["dim"]] if isinstance(given["dim"], int) else given["dim"] or []
     return axes[0] % rank(source(node)) if len(axes) == 1 else None
 
 

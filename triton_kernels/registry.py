@@ -1,12 +1,15 @@
 """Registers an operator under `fxinject::`, with Triton behind it on CUDA and PyTorch elsewhere."""
 
+import functools
 import importlib
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ..torch_internals import call_directly_from_inductor, profiler_range
+from ..torch_internals import parameter_types, write_calls_in_inductor
+from .call_site import CallSite, call_source
 
 # The plain library interface: `custom_op` would double the host time of each call.
 _LIBRARY = torch.library.Library("fxinject", "DEF")
@@ -25,12 +28,13 @@ def define_operator(schema: str, reference: Callable[..., Any], fake: Callable[.
     _LIBRARY.impl(name, reference, "CompositeExplicitAutograd")
     _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"fxinject::{name}", fake, lib=_LIBRARY)
-    operator = getattr(torch.ops.fxinject, name).default
-    label = operator.name()
 
     def direct(*args: Any) -> Any:
-        with profiler_range(label):
-            return launch(*args) if args[0].is_cuda else reference(*args)
+        return launch(*args) if args[0].is_cuda else reference(*args)
 
-    call_directly_from_inductor(operator, direct)
-    return operator
+    overloads = getattr(torch.ops.fxinject, name)
+    overloads.sites = defaultdict(lambda: CallSite(f"fxinject::{name}", direct))
+    holds_tensors = ["Tensor" in each for each in parameter_types(overloads.default)]
+    write = functools.partial(call_source, f"torch.ops.fxinject.{name}.sites", holds_tensors)
+    write_calls_in_inductor(overloads.default, write)
+    return overloads.default

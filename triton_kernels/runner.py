@@ -14,6 +14,7 @@ from torch import Tensor
 from triton.runtime import driver
 
 from ..torch_internals import current_gpu, empty_strided_on_cpu, empty_strided_on_current_gpu, layout_check
+from .call_site import witness
 from .card import card_of
 from .plan import Launch, Plan, Slot
 
@@ -31,7 +32,7 @@ def run(planner: Planner, groups: Sequence[Sequence[Tensor]], *settings: Any) ->
     key = (planner, settings, *map(len, groups))
     for replay in _RECENT.get(key, ()):
         if results := replay(*tensors):
-            return results
+            return _witnessed(replay, tensors, results)
 
     if len({tensor.device for tensor in tensors}) > 1:
         raise RuntimeError("Expected all tensors to be on the same device")
@@ -56,6 +57,12 @@ def run(planner: Planner, groups: Sequence[Sequence[Tensor]], *settings: Any) ->
             return results
         known[:] = [_replay(plan, compiled, tensors, device)]
     _RECENT[key] = [*known, *_RECENT.get(key, ())][:_MOST_RECENT]
+    return _witnessed(known[0], tensors, results)
+
+
+def _witnessed(replay: Replay, tensors: list[Tensor], results: list[Tensor]) -> list[Tensor]:
+    if witness.replays is not None:
+        witness.replays.append((replay, tensors, results))
     return results
 
 

@@ -1,11 +1,13 @@
 """Replays, which a CPU never makes, against a stand-in for the compiled kernel."""
 
+from collections import defaultdict
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from fxinject.triton_kernels import runner
+from fxinject.triton_kernels.call_site import CallSite, call_source
 
 
 @pytest.fixture
@@ -62,3 +64,30 @@ def test_tensors_on_two_devices_are_refused(scale):
     other = torch.ones(2, device="cuda" if torch.cuda.is_available() else "meta")
     with pytest.raises(RuntimeError, match="same device"):
         call(torch.ones(2), other)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "prepare", "searches"),
+    [(torch.float16, lambda y: y, 2), (torch.float16, torch.clone, 5), (torch.float32, lambda y: y, 5)],
+    ids=["all work in the plan", "work outside the plan", "float32"],
+)
+def test_a_call_site_goes_straight_to_its_replay_only_if_that_is_the_whole_call(
+    scale, dtype, prepare, searches
+):
+    (call, log), searched = scale, []
+
+    def operator(x, others, factor):
+        searched.append(factor)
+        return [call(x, prepare(others[1]), factor)]
+
+    sites = defaultdict(lambda: CallSite("label", operator))
+    source = "\n".join(call_source("sites", [True, True, False], "out", ["x", "[None, y]", "3"]))
+    for rows in (2, 2, 2, 5, 5):
+        variables = {
+            "x": torch.ones(rows, 4, dtype=dtype),
+            "y": torch.ones(rows, 4, dtype=dtype),
+            "sites": sites,
+        }
+        exec(source, {"torch": torch}, variables)
+        assert variables["out"][0].shape == (rows, 4)
+    assert (len(searched), len(log)) == (searches, 5)
