@@ -11,7 +11,7 @@ from .frames import with_own_frame
 from .module import CompiledModule
 from .options import parse_options
 from .report import Report, combined, record
-from .torch_internals import CompileCall, intercept_compile
+from .torch_internals import CompileCall, OptimizedModule, intercept_compile, original_module
 
 _DYNAMO_SETTINGS = {
     # Past the stock limit of 8, which a few generate() calls reach, new shapes would run unfused.
@@ -38,6 +38,8 @@ def _on_compile(call: CompileCall, target: Any, stock: Callable[[Any], Any]) -> 
     else:
         return stock(target)
     call.adopt(compiler, _DYNAMO_SETTINGS, compiler.tally.after_call)
+    if isinstance(target, OptimizedModule):  # Compiled before, as when a notebook cell runs again.
+        target = original_module(target)
     compiled = stock(target)
     if isinstance(target, torch.nn.Module):
         return CompiledModule.take_over(compiled, compiler, call.flags)

@@ -189,3 +189,9 @@ def test_a_decoder_layer_takes_five_launches_a_step(name):
         return (counts[2] - counts[1]) / (tokens - 4)
 
     assert launches(3, 12) - launches(2, 12) == 5
+
+
+def test_compiling_again_as_a_rerun_notebook_cell_does():
+    model = build("gpt2")
+    assert_generates_as_eager(compiled(compiled(model)), model, **padded_batch())
+    assert_generates_as_eager(compiled(torch.compile(model, backend="eager")), model, **padded_batch())
