@@ -41,7 +41,9 @@ class Builder:
         fake_args, fake_kwargs = map_arg((args, kwargs), value)
         result = target(*fake_args, **fake_kwargs)
         with self.anchor.graph.inserting_before(self.anchor):
-            node = self.anchor.graph.call_function(target, args, kwargs)
+            node = self.anchor.graph.call_function(target)
+        # Set afterwards, since newer PyTorch warns of the plain symbolic sizes that `sizes.py` resolves.
+        node.args, node.kwargs = args, kwargs
         node.meta.update(val=result, stack_trace=self.anchor.meta.get("stack_trace"))
         return node
 
