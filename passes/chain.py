@@ -10,7 +10,7 @@ from sympy import Basic
 from torch.fx import Node
 
 from .builder import Builder
-from .elementwise import LIFTS, number, print_formula
+from .elementwise import LIFTS, number, print_formula, where
 from .nodes import (
     CAST,
     EXPAND,
@@ -118,7 +118,7 @@ class Chain:
         if calls(node, CAST):
             inner = self.values[source(node)]
             if dtype(source(node)) == torch.bool:
-                return LIFTS[aten.where](inner, 1, 0)
+                return where(inner, 1, 0)
             return None if dtype(node) == torch.bool else rounded(inner, dtype(node))
         if packet(node) not in LIFTS or (packet(node) in _LOGIC) != self._reads_only_masks(node):
             return None
@@ -139,9 +139,7 @@ class Chain:
             )
             if is_condition and term.is_Number:
                 return None
-            lifted.append(
-                LIFTS[aten.where](term, 1, 0) if is_mask and not (is_condition or term.is_Number) else term
-            )
+            lifted.append(where(term, 1, 0) if is_mask and not (is_condition or term.is_Number) else term)
         return LIFTS[packet(node)](*lifted)
 
     def _reads_only_masks(self, node: Node) -> bool:

@@ -9,7 +9,7 @@ from torch.fx import Graph, Node, map_arg
 
 from ..torch_internals import is_operator, storage_key
 from .builder import Builder
-from .mutation import aliased_results, storages
+from .mutation import aliased_results, outside_storages, storages
 from .neighbours import is_growing_cache
 from .nodes import aten, is_pinned, is_random, is_tensor, packet, same, value
 
@@ -75,10 +75,7 @@ def _same_strides(left: Tensor, right: Tensor) -> bool:
 def _restore(node: Node, traced: list[Tensor]) -> None:
     builder, expected = Builder(node), iter(traced)
     # Storages now, with the traced storage that each stands for. Inputs stand for themselves.
-    owners: dict[int, int] = {}
-    if node.op == "output":
-        outside = (each for each in node.graph.nodes if each.op in ("placeholder", "get_attr"))
-        owners = {key: key for each in outside for key in storages(each)}
+    owners = {key: key for key in outside_storages(node.graph)} if node.op == "output" else {}
 
     def restored(each: Node) -> Any:
         if not is_tensor(each):

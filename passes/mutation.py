@@ -14,16 +14,13 @@ from torch.fx import Graph, Node
 
 from ..torch_internals import parameter_types, storage_key, written_arguments
 from .builder import Builder
-from .nodes import aten, is_random, is_tensor, source, value
+from .nodes import aten, is_random, is_tensor, results, source, value
 from .sizes import data_dependent
 
 
 def storages(node: Node) -> set[int]:
-    result = value(node)
-    results = result if isinstance(result, list | tuple) else [result]
-    return {
-        storage_key(each) for each in results if isinstance(each, Tensor) and each.layout == torch.strided
-    }
+    tensors = (each for each in results(node) if isinstance(each, Tensor))
+    return {storage_key(each) for each in tensors if each.layout == torch.strided}
 
 
 def _written_storages(node: Node) -> set[int]:
@@ -33,19 +30,19 @@ def _written_storages(node: Node) -> set[int]:
     return set().union(*map(storages, written))
 
 
-def _outside_storages(graph: Graph) -> set[int]:
+def outside_storages(graph: Graph) -> set[int]:
     return set().union(*(storages(node) for node in graph.nodes if node.op in ("placeholder", "get_attr")))
 
 
 def writes_an_input(graph: Graph) -> bool:
-    outside = _outside_storages(graph)
+    outside = outside_storages(graph)
     return any(outside & _written_storages(node) for node in graph.nodes)
 
 
 def aliased_results(graph: Graph) -> set[int]:
     """The storages that a result shares with another result or with an input."""
     uses = Counter(key for result in graph.output_node().all_input_nodes for key in storages(result))
-    return {key for key, count in uses.items() if count > 1} | (uses.keys() & _outside_storages(graph))
+    return {key for key, count in uses.items() if count > 1} | (uses.keys() & outside_storages(graph))
 
 
 def _out_of_place(node: Node) -> Any:
@@ -65,7 +62,7 @@ _UNTAGGED_ELEMENTWISE = {"__and__", "__or__", "masked_fill", "gelu", "hardswish"
 
 
 def remove_private_writes(graph: Graph) -> None:
-    outside = _outside_storages(graph)
+    outside = outside_storages(graph)
     holders: defaultdict[int, list[Node]] = defaultdict(list)
     for node in list(graph.nodes):
         if node.target is aten.detach_.default:

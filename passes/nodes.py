@@ -39,6 +39,11 @@ def value(node: Any) -> Any:
     return node.meta.get("val") if isinstance(node, Node) else node
 
 
+def results(node: Node) -> list[Any]:
+    """Each value of a node, whether it returns one or several."""
+    return list(value(node)) if isinstance(value(node), list | tuple) else [value(node)]
+
+
 def is_tensor(node: object) -> bool:
     return isinstance(node, Node) and isinstance(value(node), Tensor)
 

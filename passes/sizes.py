@@ -13,7 +13,7 @@ from torch.fx.node import map_aggregate, map_arg
 from torch.fx.proxy import GraphAppendingTracer
 
 from ..torch_internals import compute_size
-from .nodes import aten, value
+from .nodes import aten, results, value
 
 
 def _plain(size: Any) -> Any:
@@ -22,9 +22,8 @@ def _plain(size: Any) -> Any:
 
 
 def _symbols(node: Node) -> set[Any]:
-    result = value(node)
-    results = result if isinstance(result, list | tuple) else [result]
-    return {symbol for each in results if isinstance(each, Tensor | SymInt) for symbol in free_symbols(each)}
+    sized = (each for each in results(node) if isinstance(each, Tensor | SymInt))
+    return {symbol for each in sized for symbol in free_symbols(each)}
 
 
 def data_dependent(graph: Graph) -> set[Node]:
