@@ -45,23 +45,44 @@ def store(view: tl.tuple, index: tl.tuple, limits: tl.tuple, value: tl.tensor) -
 
 
 @triton.jit
-def apply_formula(
-    FORMULA: tl.constexpr, inputs: tl.tuple, operands: tl.tuple, index: tl.tuple, limits: tl.tuple
-) -> tl.tensor:
-    """Evaluates a formula on `inputs` followed by the operands' values at `index`."""
+def load_operands(operands: tl.tuple, index: tl.tuple, limits: tl.tuple) -> tl.tuple:
+    """For `evaluate`. Loading well before that hides the latency."""
+    loaded: tl.tuple = (index[0],)  # A filler, since a Triton function cannot return an empty tuple.
     for number in tl.static_range(len(operands)):
-        value = load(operands[number], index, limits)
-        if operands[number][0].dtype.element_ty != tl.int1:
+        loaded = loaded + (load(operands[number], index, limits),)  # noqa: RUF005 (no starred expressions)
+    return loaded
+
+
+@triton.jit
+def evaluate(FORMULA: tl.constexpr, inputs: tl.tuple, loaded: tl.tuple) -> tl.tensor:
+    """Evaluates a formula on `inputs` followed by the loaded operands."""
+    for number in tl.static_range(1, len(loaded)):
+        value = loaded[number]
+        if value.dtype != tl.int1:
             value = value.to(tl.float32)
-        inputs = inputs + (value,)  # noqa: RUF005 (Triton has no starred expressions)
+        inputs = inputs + (value,)  # noqa: RUF005
     return tl.broadcast_to(FORMULA(inputs).to(tl.float32), inputs[0].shape)
 
 
 @triton.jit
+def apply_formula(
+    FORMULA: tl.constexpr, inputs: tl.tuple, operands: tl.tuple, index: tl.tuple, limits: tl.tuple
+) -> tl.tensor:
+    return evaluate(FORMULA, inputs, load_operands(operands, index, limits))
+
+
+@triton.jit
 def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """`total + left @ right`. Where a side is 1, plain multiply-adds stand in for the tensor cores."""
     if _INTERPRETED:
         left, right = left.to(tl.float32), right.to(tl.float32)
-    if left.dtype == tl.float32 and PRECISION == "ieee":
+    if left.shape[1] == 1:
+        return total + left.to(tl.float32) * right.to(tl.float32)
+    elif right.shape[1] == 1:
+        return total + tl.sum(left.to(tl.float32) * tl.trans(right).to(tl.float32), 1, keep_dims=True)
+    elif left.shape[0] == 1:
+        return total + tl.sum(tl.trans(left).to(tl.float32) * right.to(tl.float32), 0, keep_dims=True)
+    elif left.dtype == tl.float32 and PRECISION == "ieee":
         # One running sum over a long axis loses more than cuBLAS does. Triton would fold a plain add back in.
         return tl.fma(tl.dot(left, right, input_precision=PRECISION), 1.0, total)
     else:

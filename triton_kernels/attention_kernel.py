@@ -4,12 +4,11 @@ A program serves one key head. Its rows are (query position, query head) pairs, 
 group read their keys once, and even a single query fills part of a tensor-core tile.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .access import apply_formula, dot, is_present, load, store
+from .access import is_present, load, load_operands
 from .attention import LARGEST_HEAD, RESULT_ORDER
 from .cache import make_room
 from .card import dot_precision
@@ -17,22 +16,8 @@ from .formula_kernel import triton_function
 from .plan import Plan, Slot
 from .rotary_kernel import fill_cache, load_rotated, plan_fill, table_arguments
 from .runner import run
-from .tiles import attention_tile, keys_per_split, lanes_for
-
-
-@triton.jit
-def _rescale(peak: tl.tensor, candidate: tl.tensor) -> tl.tuple:
-    """One step of an online softmax: the new peak, what to subtract from scores, and the old sums' factor."""
-    new_peak = tl.maximum(peak, candidate)
-    shift = tl.where(new_peak == -float("inf"), 0.0, new_peak)
-    return new_peak, shift, tl.exp(peak - shift)
-
-
-@triton.jit
-def _normalise(mixed: tl.tensor, mass: tl.tensor, ZERO_EMPTY_ROWS: tl.constexpr) -> tl.tensor:
-    if ZERO_EMPTY_ROWS:
-        mass = tl.where(mass == 0, 1.0, mass)
-    return mixed / mass
+from .softmax_kernel import attend, empty_state, plan_merge, plan_target, store_state
+from .tiles import FEW_ROWS, attention_tile, ceil_div, keys_per_split, lanes_for
 
 
 @triton.jit(do_not_specialize=["key_heads", "queries", "past_length", "splits", "split_length"])
@@ -45,8 +30,7 @@ def fxinject_attention(
     k_tables: tl.tuple,
     new: tl.tuple,
     past: tl.tuple,
-    result: tl.tuple,
-    statistics: tl.tuple,
+    target: tl.tuple,
     key_heads: tl.tensor,
     queries: tl.tensor,
     length: tl.tensor,
@@ -114,63 +98,18 @@ def fxinject_attention(
 
     if CAUSAL:
         stop = tl.minimum(stop, (row_block * ROWS + ROWS - 1) // GROUP + 1)
-    peak = tl.full((ROWS, 1), -float("inf"), tl.float32)
-    mass = tl.zeros((ROWS, 1), tl.float32)
-    mixed = tl.zeros((ROWS, VALUE_LANES), tl.float32)
+    state = empty_state(ROWS, VALUE_LANES)
     for first in range(start, stop, STEP):
         columns = first + tl.arange(0, STEP)
         key = load(keys, (batch, key_head, columns[None, :], key_lanes[:, None]), (length, KEY_SIZE))
-        products = dot(query, key, tl.zeros((ROWS, STEP), tl.float32), PRECISION)
-        where = (batch, head, position, columns[None, :])
-        scores = apply_formula(SCORE, (products,), operands, where, (queries, length))
+        value = load(values, (batch, key_head, columns[:, None], value_lanes), (length, VALUE_SIZE))
+        loaded = load_operands(operands, (batch, head, position, columns[None, :]), (queries, length))
         visible = columns[None, :] < length
         if CAUSAL:
             visible &= columns[None, :] <= position
-        scores = tl.where(visible, scores, -float("inf"))
-        peak, shift, factor = _rescale(peak, tl.max(scores, 1, keep_dims=True))
-        weights = tl.exp(scores - shift)
-        mass = mass * factor + tl.sum(weights, 1, keep_dims=True)
-        value = load(values, (batch, key_head, columns[:, None], value_lanes), (length, VALUE_SIZE))
-        mixed = dot(weights.to(value.dtype), value, mixed * factor, PRECISION)
-
-    if statistics is None:
-        mixed = _normalise(mixed, mass, ZERO_EMPTY_ROWS)
-    else:
-        batch = batch * splits + split
-        store(statistics[0], (batch, head, position), (queries,), peak)
-        store(statistics[1], (batch, head, position), (queries,), mass)
-    store(result, (batch, head, position, value_lanes), (queries, VALUE_SIZE), mixed)
-
-
-@triton.jit(do_not_specialize=["heads", "queries", "splits"])
-def fxinject_attention_merge(
-    parts: tl.tuple,
-    statistics: tl.tuple,
-    result: tl.tuple,
-    heads: tl.tensor,
-    queries: tl.tensor,
-    splits: tl.tensor,
-    SIZE: tl.constexpr,
-    LANES: tl.constexpr,
-    ZERO_EMPTY_ROWS: tl.constexpr,
-) -> None:
-    sequence, position = tl.program_id(0) // queries, tl.program_id(0) % queries
-    batch, head = sequence // heads, sequence % heads
-    lanes, end = tl.arange(0, LANES)[None, :], (batch + 1) * splits
-    peak, mass = tl.full((1, 1), -float("inf"), tl.float32), tl.zeros((1, 1), tl.float32)
-    mixed = tl.zeros((1, LANES), tl.float32)
-    for first in range(batch * splits, end, 32):
-        part = first + tl.arange(0, 32)[:, None]
-        peaks = tl.where(
-            part < end, load(statistics[0], (part, head, position), (end, heads, queries)), -float("inf")
-        )
-        peak, shift, factor = _rescale(peak, tl.max(peaks, 0, keep_dims=True))
-        weights = tl.exp(peaks - shift)
-        masses = load(statistics[1], (part, head, position), (end, heads, queries))
-        mass = mass * factor + tl.sum(weights * masses, 0, keep_dims=True)
-        sums = load(parts, (part, head, position, lanes), (end, heads, queries, SIZE))
-        mixed = mixed * factor + tl.sum(weights * sums, 0, keep_dims=True)
-    store(result, (batch, head, position, lanes), (SIZE,), _normalise(mixed, mass, ZERO_EMPTY_ROWS))
+        state = attend(state, query, key, value, loaded, visible, SCORE, PRECISION)
+    index = (batch * splits + split, head, position, value_lanes)
+    store_state(target, state, index, (key_heads * GROUP, queries, VALUE_SIZE), ZERO_EMPTY_ROWS)
 
 
 def plan_attention(
@@ -205,11 +144,11 @@ def plan_attention(
 
     operand_bytes = sum(operand.dtype.itemsize for operand in operands)
     tile = attention_tile(plan.card, queries * group, *sizes, q.dtype.itemsize, operand_bytes)
-    row_blocks = triton.cdiv(queries * group, tile.rows)
+    row_blocks = ceil_div(queries * group, tile.rows)
     pending: list[tuple[Slot, Slot | None]] = list(
         zip((k, v)[: len(caches)], past or (None, None), strict=False)
     )
-    if row_blocks != 1 or k.shape[2] > tile.rows or not length:
+    if max(queries * group, k.shape[2]) > FEW_ROWS or row_blocks != 1 or not length:
         for cache, (new, old), tables in zip(caches, pending, (k_tables, []), strict=False):
             plan_fill(plan, cache, old, new, tables, rotary_width, interleaved)
         pending, k_tables = [], []
@@ -219,12 +158,12 @@ def plan_attention(
     past_views = [old and old.view(batch, key_heads, past_length, new.shape[3]) for new, old in pending]
 
     programs = batch * key_heads * row_blocks
-    steps = keys_per_split(plan.card, programs, length, tile.step) // tile.step
-    splits = max(1, triton.cdiv(length, steps * tile.step))
-    target, statistics = result, None
-    if splits > 1:
-        target = plan.empty((batch * splits, *shape[1:]), torch.float32)
-        statistics = [plan.empty(target.shape[:3], torch.float32).view(*target.shape[:3]) for _ in range(2)]
+    steps = keys_per_split(plan.card, programs, queries, length, tile.step) // tile.step
+    splits = max(1, ceil_div(length, steps * tile.step))
+    target = plan_target(plan, result, splits)
+    # Operands can be read in vectors only if their rows end on a vector's end.
+    views = [operand.batched(batch, heads, queries, length) for operand in operands]
+    views = [view.scattered() for view in views] if length % 16 else views
     q_views, q_rotation = table_arguments(q, q_tables, rotary_width, interleaved)
     k_views, k_rotation = table_arguments(k, k_tables, rotary_width, interleaved)
     plan.launch(
@@ -235,13 +174,12 @@ def plan_attention(
         q=q.view(*q.shape),
         keys=keys.view(batch, key_heads, length, sizes[0]),
         values=values.view(batch, key_heads, length, sizes[1]),
-        operands=[operand.broadcast(batch, heads, queries, length) for operand in operands],
+        operands=views,
         q_tables=q_views,
         k_tables=k_views,
         new=[*new_views, None, None][:2],
         past=[*past_views, None, None][:2],
-        result=target.view(*target.shape),
-        statistics=statistics,
+        target=target,
         key_heads=key_heads,
         queries=queries,
         length=length,
@@ -262,21 +200,7 @@ def plan_attention(
         ROWS=tile.rows,
         STEP=tile.step,
     )
-    if statistics:
-        plan.launch(
-            fxinject_attention_merge,
-            batch * heads * queries,
-            warps=4,
-            parts=target.view(*target.shape),
-            statistics=statistics,
-            result=result.view(*shape),
-            heads=heads,
-            queries=queries,
-            splits=splits,
-            SIZE=sizes[1],
-            LANES=lanes_for(sizes[1]),
-            ZERO_EMPTY_ROWS=zero_empty_rows,
-        )
+    plan_merge(plan, result, target, splits, zero_empty_rows)
 
 
 def launch(

@@ -15,6 +15,11 @@ class View(NamedTuple):
 
     slot: int
     strides: tuple[Any, ...]
+    in_vectors: bool = True
+
+    def scattered(self) -> "View":
+        """For a tensor that is read element by element, so that its layout makes no kernel variants."""
+        return self._replace(in_vectors=False)
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,11 @@ class Slot:
         strides = (0,) * missing + self.view(*self.shape).strides
         return View(self.position, tuple(stride or ABSENT for stride in strides))
 
+    def batched(self, *shape: int) -> View:
+        """As `broadcast`, but the first axis keeps a stride, so that all batch sizes share a kernel."""
+        first, *others = self.broadcast(*shape).strides
+        return View(self.position, (0 if first is ABSENT else first, *others))
+
 
 class Launch(NamedTuple):
     kernel: Any
@@ -70,8 +80,9 @@ class Launch(NamedTuple):
 class Plan:
     """Planners fill one in through `empty` and `launch`, and set `results`."""
 
-    def __init__(self, card: Card, inputs: int) -> None:
+    def __init__(self, card: Card, inputs: int, chained: bool = False) -> None:
         self.card = card
+        self.chained = chained
         self.buffers: list[Slot] = []
         self.launches: list[Launch] = []
         self.results: list[Slot] = []
@@ -88,7 +99,9 @@ class Plan:
     def launch(self, kernel: Any, programs: int, warps: int, stages: int = 1, **arguments: Any) -> None:
         """Adds a launch. Grids have one axis, since only the first may exceed 65,535 programs."""
         if programs:
+            options = {"num_warps": warps, "num_stages": stages}
+            if self.chained and "CHAINED" in kernel.arg_names:  # See `chaining_kernel.py`.
+                options["launch_pdl"] = True
+            arguments["CHAINED"] = self.chained
             ordered = [arguments[name] for name in kernel.arg_names]
-            self.launches.append(
-                Launch(kernel, programs, ordered, {"num_warps": warps, "num_stages": stages})
-            )
+            self.launches.append(Launch(kernel, programs, ordered, options))

@@ -98,7 +98,7 @@ def table_arguments(x: Slot, tables: list[Slot], width: int, interleaved: bool) 
     entries = tables[0].shape[-1]
     if width % 2 or not 0 < width <= x.shape[3] or entries not in (width, width // 2):
         raise ValueError(f"cannot rotate {width} of {x.shape[3]} lanes with tables of {entries} entries")
-    views = [table.broadcast(*x.shape[:3], entries) for table in tables]
+    views = [table.batched(*x.shape[:3], entries) for table in tables]
     return views, tuple(Rotation(width, interleaved, entries != width))
 
 

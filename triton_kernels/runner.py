@@ -16,6 +16,7 @@ from triton.runtime import driver
 from ..torch_internals import current_gpu, empty_strided_on_cpu, empty_strided_on_current_gpu, layout_check
 from .call_site import witness
 from .card import card_of
+from .chaining import mode
 from .plan import Launch, Plan, Slot
 
 Planner = Callable[..., None]
@@ -29,7 +30,7 @@ _RECENT: dict[Any, list[Replay]] = {}
 def run(planner: Planner, groups: Sequence[Sequence[Tensor]], *settings: Any) -> list[Tensor]:
     """Runs the plan that `planner(plan, *groups, *settings)` makes, with slots in place of tensors."""
     tensors = [*itertools.chain(*groups)]
-    key = (planner, settings, *map(len, groups))
+    key = (planner, settings, mode.chained, *map(len, groups))
     for replay in _RECENT.get(key, ()):
         if results := replay(*tensors):
             return _witnessed(replay, tensors, results)
@@ -44,7 +45,8 @@ def run(planner: Planner, groups: Sequence[Sequence[Tensor]], *settings: Any) ->
     layouts = tuple((each.shape, each.stride(), each.dtype, each.data_ptr() % 16) for each in tensors)
     known = _replays_for(key, device, layouts)
     if not (known and (results := known[0](*tensors))):
-        plan = Plan(card_of(device), len(tensors))
+        card = card_of(device)
+        plan = Plan(card, len(tensors), mode.chained and device >= 0 and card.capability >= 90)
         slots = (Slot(place, tuple(layout[0]), *layout[1:3]) for place, layout in enumerate(layouts))
         planner(plan, *([next(slots) for _ in group] for group in groups), *settings)
         buffers = [

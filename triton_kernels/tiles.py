@@ -6,8 +6,6 @@ The half-precision ones come from sweeps on an H200 over the shapes of 1B to 8B 
 from collections.abc import Callable
 from typing import NamedTuple
 
-from triton import cdiv, next_power_of_2
-
 from .card import Card
 from .plan import Slot
 
@@ -24,11 +22,18 @@ class Tile(NamedTuple):
     """How far one turn of the loop advances along the reduced axis."""
     warps: int
     stages: int = 1
+    early: int = 0
+    """How much of the reduced axis a program asks for while the previous kernel still runs."""
+
+
+def ceil_div(size: int, block: int) -> int:
+    """`triton.cdiv` takes microseconds, which add up in a plan."""
+    return -(-size // block)
 
 
 def lanes_for(size: int) -> int:
     """The block that holds `size` elements; `tl.dot` takes nothing under 16."""
-    return max(16, next_power_of_2(size))
+    return max(16, 1 << (size - 1).bit_length())
 
 
 def _fitted(tile: Tile, card: Card, shared_bytes: Callable[[Tile], int]) -> Tile:
@@ -62,7 +67,7 @@ def linear_tile(card: Card, height: int, width: int, weight: Slot, gated: bool, 
     depth, itemsize = weight.shape[1], weight.dtype.itemsize
     if height == 1:
         tile = _single_row_tile(depth, gated, normed, weight.strides[1] == 1)
-        if 0 < cdiv(depth, tile.step) <= _MOST_UNROLLED_STEPS:
+        if 0 < ceil_div(depth, tile.step) <= _MOST_UNROLLED_STEPS:
             return tile
     if not card.has_tensor_cores:
         tile = Tile(16, 32, 32, warps=4, stages=1)
@@ -76,7 +81,7 @@ def linear_tile(card: Card, height: int, width: int, weight: Slot, gated: bool, 
         sizes = [(128, 256, 8), (128, 128, 8), (128, 64, 4), (64, 64, 4), (64, 32 * weights, 4)]
         for rows, columns, warps in sizes[3 if itemsize == 4 else 0 :]:
             tile = Tile(rows, columns // weights, 32 if itemsize == 4 else 8192 // rows, warps, stages=4)
-            programs = cdiv(height, rows) * cdiv(width, tile.columns)
+            programs = ceil_div(height, rows) * ceil_div(width, tile.columns)
             if rows < 2 * height and programs >= 0.7 * card.processors:
                 break
     tile = tile._replace(step=min(tile.step, lanes_for(depth)))
@@ -101,6 +106,12 @@ def attention_tile(
             Tile(64, 0, 64, warps=4, stages=2) if value_lanes == 128 else Tile(64, 0, 32, warps=4, stages=3)
         )
 
+    return _fitted_to_keys(tile, card, key_lanes, value_lanes, itemsize, operand_bytes)
+
+
+def _fitted_to_keys(
+    tile: Tile, card: Card, key_lanes: int, value_lanes: int, itemsize: int, operand_bytes: int
+) -> Tile:
     def shared_bytes(tile: Tile) -> int:
         per_key = (key_lanes + value_lanes) * itemsize + tile.rows * operand_bytes
         return tile.stages * tile.step * per_key + tile.rows * (key_lanes * itemsize + 4 * tile.step) + 2048
@@ -108,7 +119,25 @@ def attention_tile(
     return _fitted(tile, card, shared_bytes)
 
 
-def keys_per_split(card: Card, programs: int, length: int, step: int) -> int:
+def keys_per_split(card: Card, programs: int, queries: int, length: int, step: int) -> int:
     """Keys are split until the card is full, but never so finely that the merge costs more than it saves."""
     splits = max(1, 2 * card.processors // max(1, programs))
-    return cdiv(max(cdiv(length, splits), 256), step) * step
+    return ceil_div(max(ceil_div(length, splits), 256, queries), step) * step
+
+
+def attention_step_tile(
+    card: Card,
+    sequences: int,
+    group: int,
+    most_keys: int,
+    key_size: int,
+    value_size: int,
+    itemsize: int,
+    operand_bytes: int,
+) -> tuple[Tile, int]:
+    """The tile, and how many ways the keys of each of the `sequences` (batch times key heads) are split."""
+    key_lanes, value_lanes = lanes_for(key_size), lanes_for(value_size)
+    tile = Tile(16, 0, 64 if itemsize == 2 and card.has_tensor_cores else 32, warps=4, stages=3)
+    tile = _fitted_to_keys(tile, card, key_lanes, value_lanes, itemsize, operand_bytes)
+    splits = min(2 * card.processors // max(1, sequences * ceil_div(group, tile.rows)), 32, most_keys // 64)
+    return tile._replace(early=tile.step), max(1, splits) if most_keys > 512 else 1

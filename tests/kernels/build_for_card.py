@@ -13,7 +13,14 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
-from fxinject.triton_kernels import attention_kernel, linear_kernel, norm_kernel, rotary_kernel, runner
+from fxinject.triton_kernels import (
+    attention_kernel,
+    attention_step_kernel,
+    linear_kernel,
+    norm_kernel,
+    rotary_kernel,
+    runner,
+)
 from fxinject.triton_kernels.card import KNOWN_CARDS
 
 NORM = "(x0 - x1) * rsqrt(x2 + 1e-05) * x3"
@@ -46,6 +53,17 @@ def attention(dtype, queries, past_length, size):
     attention_kernel.launch(q, k, k, operands, score, False, True, tables, tables, size, False, past, "copy")
 
 
+def attention_step(dtype, batch, group, most_keys, size, beams=False):
+    def empty(*shape, dtype=dtype):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    q, k, table = empty(batch, 8 * group, 1, size), empty(batch, 8, 1, size), empty(batch, 1, 1, size)
+    mask, score = empty(batch, 1, 1, most_keys, dtype=torch.bool), "where(x1, x0 * 0.125, -inf)"
+    place, seen, origins = (empty(*shape, dtype=torch.int64) for shape in ([3], [], [batch, most_keys]))
+    rotation, state = ([table] * 2, [table] * 2, size, False), (place, seen, origins if beams else None)
+    attention_step_kernel.launch(q, [k, k], [mask], score, True, *rotation, *state, 0, most_keys, 8, size)
+
+
 def make_calls(half):
     x = torch.empty((1, 4, 8, 80), dtype=half, device="meta")
     rotary_kernel.launch(x, x[..., :16], x[..., :16], 32, True)
@@ -57,6 +75,9 @@ def make_calls(half):
     linear(half, 4096, 4096, 4096, gated=True)
     linear(torch.float32, 8, 4096, 4096, gated=True)
     linear(torch.float32, 4096, 4096, 4096)
+    attention_step(half, 1, 4, 256, 128)
+    attention_step(half, 4, 4, 8192, 256, beams=True)
+    attention_step(torch.float32, 64, 1, 256, 80)
     attention(half, 1, 2047, 128)
     attention(half, 1, 127, 256)
     attention(half, 512, 0, 128)

@@ -5,6 +5,14 @@ from hypothesis import strategies as st
 
 from tests.support import DEVICE, assert_as_accurate, in_float64
 
+# The dtype of each operand; None for that of the queries.
+SCORES = {
+    "where(x1, x0 * 0.125, -inf)": [torch.bool],
+    "x0 * 0.125": [],
+    "tanh(x0 / 3.0) * 3.0 + x1": [None],
+    "where(x1, x0 * 0.1 + x2, -3.4028234663852886e+38)": [torch.bool, torch.float32],
+}
+
 
 def sizes(*interesting):
     return st.sampled_from(interesting)
@@ -40,6 +48,19 @@ def broadcasts(draw, shape, dtype, keep_last=False, **distribution):
         tensors([size if keep else 1 for size, keep in zip(shape, kept, strict=True)], dtype, **distribution)
     )
     return tensor.expand(shape) if draw(st.booleans()) else tensor
+
+
+@st.composite
+def rotations(draw, size):
+    """The rotated width, whether pairs are neighbours, and the length of a table."""
+    width = draw(st.sampled_from([size // 2 * 2, 4]))
+    return width, draw(st.booleans()), draw(st.sampled_from([width, width // 2]))
+
+
+def tables(shape, entries, dtype):
+    return st.lists(
+        broadcasts((*shape[:3], entries), dtype, keep_last=True, scale=0.7), min_size=2, max_size=2
+    )
 
 
 def assert_kernel_matches_reference(kernel, operator, *arguments):

@@ -5,29 +5,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fxinject.triton_kernels import attention, attention_kernel, rotary, rotary_kernel
-from tests.kernels.strategies import assert_kernel_matches_reference, broadcasts, sizes, tensors
+from tests.kernels.strategies import (
+    SCORES,
+    assert_kernel_matches_reference,
+    broadcasts,
+    rotations,
+    sizes,
+    tables,
+    tensors,
+)
 from tests.support import DEVICE, DTYPES, assert_as_accurate, in_float64, needs_gpu
-
-# The dtype of each operand; None for that of the queries.
-SCORES = {
-    "where(x1, x0 * 0.125, -inf)": [torch.bool],
-    "x0 * 0.125": [],
-    "tanh(x0 / 3.0) * 3.0 + x1": [None],
-    "where(x1, x0 * 0.1 + x2, -3.4028234663852886e+38)": [torch.bool, torch.float32],
-}
-
-
-@st.composite
-def rotations(draw, size):
-    """The rotated width, whether pairs are neighbours, and the length of a table."""
-    width = draw(st.sampled_from([size // 2 * 2, 4]))
-    return width, draw(st.booleans()), draw(st.sampled_from([width, width // 2]))
-
-
-def tables(shape, entries, dtype):
-    return st.lists(
-        broadcasts((*shape[:3], entries), dtype, keep_last=True, scale=0.7), min_size=2, max_size=2
-    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

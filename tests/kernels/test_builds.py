@@ -7,7 +7,8 @@ import pytest
 
 from fxinject.triton_kernels.card import KNOWN_CARDS
 
-KERNELS = {f"fxinject_{name}" for name in ("norm", "linear", "rotary_append", "attention", "attention_merge")}
+NAMES = ("norm", "linear", "rotary_append", "attention", "attention_step", "attention_merge")
+KERNELS = {f"fxinject_{name}" for name in NAMES}
 
 
 @pytest.mark.parametrize(

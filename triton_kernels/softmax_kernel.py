@@ -1,0 +1,122 @@
+"""The online softmax of both attention kernels, and the merge that joins the results of split keys.
+
+A state is `(peak, mass, mixed)` for a block of rows: the largest score so far, and the sums of
+`exp(score - peak)` and of the values weighted by that.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+
+from .access import dot, evaluate, load, store
+from .chaining_kernel import release_next, wait_for_previous
+from .plan import Plan, Slot, View
+from .tiles import lanes_for
+
+
+@triton.jit
+def empty_state(ROWS: tl.constexpr, LANES: tl.constexpr) -> tl.tuple:
+    peak = tl.full((ROWS, 1), -float("inf"), tl.float32)
+    return peak, tl.zeros((ROWS, 1), tl.float32), tl.zeros((ROWS, LANES), tl.float32)
+
+
+@triton.jit
+def _rescale(peak: tl.tensor, candidate: tl.tensor) -> tl.tuple:
+    """The new peak, what to subtract from scores, and the old sums' factor."""
+    new_peak = tl.maximum(peak, candidate)
+    shift = tl.where(new_peak == -float("inf"), 0.0, new_peak)
+    return new_peak, shift, tl.exp(peak - shift)
+
+
+@triton.jit
+def attend(
+    state: tl.tuple,
+    query: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
+    operands: tl.tuple,
+    visible: tl.tensor,
+    SCORE: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tuple:
+    """The state after a block of keys, [lanes, keys], and values, [keys, lanes]. `operands` are loaded."""
+    products = dot(query, key, tl.zeros((query.shape[0], key.shape[1]), tl.float32), PRECISION)
+    scores = tl.where(visible, evaluate(SCORE, (products,), operands), -float("inf"))
+    peak, shift, factor = _rescale(state[0], tl.max(scores, 1, keep_dims=True))
+    weights = tl.exp(scores - shift)
+    mass = state[1] * factor + tl.sum(weights, 1, keep_dims=True)
+    return peak, mass, dot(weights.to(value.dtype), value, state[2] * factor, PRECISION)
+
+
+@triton.jit
+def store_state(
+    target: tl.tuple, state: tl.tuple, index: tl.tuple, limits: tl.tuple, ZERO_EMPTY_ROWS: tl.constexpr
+) -> None:
+    """`target` is `(result,)`, or a view for each part of the state if a merge follows."""
+    peak, mass, mixed = state
+    if len(target) > 1:
+        store(target[1], (index[0], index[1], index[2]), (limits[0], limits[1]), peak)
+        store(target[2], (index[0], index[1], index[2]), (limits[0], limits[1]), mass)
+    else:
+        mixed /= tl.where(mass == 0, 1.0, mass) if ZERO_EMPTY_ROWS else mass
+    store(target[0], index, limits, mixed)
+
+
+@triton.jit(do_not_specialize=["heads", "queries", "splits"])
+def fxinject_attention_merge(
+    parts: tl.tuple,
+    result: tl.tuple,
+    heads: tl.tensor,
+    queries: tl.tensor,
+    splits: tl.tensor,
+    SIZE: tl.constexpr,
+    LANES: tl.constexpr,
+    ZERO_EMPTY_ROWS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    release_next(CHAINED)
+    sequence, position = tl.program_id(0) // queries, tl.program_id(0) % queries + tl.zeros((1, 1), tl.int32)
+    batch, head = sequence // heads, sequence % heads
+    lanes, end = tl.arange(0, LANES)[None, :], (batch + 1) * splits
+    peak, mass, mixed = empty_state(1, LANES)
+    wait_for_previous(CHAINED)
+    for first in range(batch * splits, end, 32):
+        part = first + tl.arange(0, 32)[:, None]
+        sums = load(parts[0], (part, head, position, lanes), (end, heads, queries, SIZE))
+        peaks = load(parts[1], (part, head, position), (end, heads, queries))
+        masses = load(parts[2], (part, head, position), (end, heads, queries))
+        peaks = tl.where(part < end, peaks, -float("inf"))
+        peak, shift, factor = _rescale(peak, tl.max(peaks, 0, keep_dims=True))
+        weights = tl.exp(peaks - shift)
+        mass = mass * factor + tl.sum(weights * masses, 0, keep_dims=True)
+        mixed = mixed * factor + tl.sum(weights * sums, 0, keep_dims=True)
+    index = (batch, head, position, lanes)
+    store_state((result,), (peak, mass, mixed), index, (heads, queries, SIZE), ZERO_EMPTY_ROWS)
+
+
+def plan_target(plan: Plan, result: Slot, splits: int) -> list[View]:
+    """The `target` of `store_state`, in which split `s` of sequence `b` has row `b * splits + s`."""
+    if splits == 1:
+        return [result.view(*result.shape)]
+    shape = (result.shape[0] * splits, *result.shape[1:])
+    sums, peaks, masses = (plan.empty(each, torch.float32) for each in (shape, shape[:3], shape[:3]))
+    return [sums.view(*shape), peaks.view(*shape[:3]).scattered(), masses.view(*shape[:3]).scattered()]
+
+
+def plan_merge(plan: Plan, result: Slot, target: list[View], splits: int, zero_empty_rows: bool) -> None:
+    _, heads, queries, size = result.shape
+    plan.launch(
+        fxinject_attention_merge,
+        math.prod(result.shape[:3]) if splits > 1 else 0,
+        warps=4,
+        parts=target,
+        result=result.view(*result.shape),
+        heads=heads,
+        queries=queries,
+        splits=splits,
+        SIZE=size,
+        LANES=lanes_for(size),
+        ZERO_EMPTY_ROWS=zero_empty_rows,
+    )
