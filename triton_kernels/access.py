@@ -8,8 +8,7 @@ The indices before those are known to be in range.
 import triton
 import triton.language as tl
 
-# Triton's interpreter multiplies bfloat16 blocks as if they were integers.
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 ABSENT = tl.constexpr(0)
 """Stands for None inside a tuple, where Triton 3.6 cannot hold None. A missing view is `(ABSENT,)`."""
@@ -73,16 +72,9 @@ def apply_formula(
 
 @triton.jit
 def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """`total + left @ right`. Where a side is 1, plain multiply-adds stand in for the tensor cores."""
-    if _INTERPRETED:
+    if INTERPRETED:  # Triton's interpreter multiplies bfloat16 blocks as if they were integers.
         left, right = left.to(tl.float32), right.to(tl.float32)
-    if left.shape[1] == 1:
-        return total + left.to(tl.float32) * right.to(tl.float32)
-    elif right.shape[1] == 1:
-        return total + tl.sum(left.to(tl.float32) * tl.trans(right).to(tl.float32), 1, keep_dims=True)
-    elif left.shape[0] == 1:
-        return total + tl.sum(tl.trans(left).to(tl.float32) * right.to(tl.float32), 0, keep_dims=True)
-    elif left.dtype == tl.float32 and PRECISION == "ieee":
+    if left.dtype == tl.float32 and PRECISION == "ieee":
         # One running sum over a long axis loses more than cuBLAS does. Triton would fold a plain add back in.
         return tl.fma(tl.dot(left, right, input_precision=PRECISION), 1.0, total)
     else:

@@ -4,6 +4,8 @@ A program serves one key head. Its rows are (query position, query head) pairs, 
 group read their keys once, and even a single query fills part of a tensor-core tile.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -13,7 +15,7 @@ from .attention import LARGEST_HEAD, RESULT_ORDER
 from .cache import make_room
 from .card import dot_precision
 from .formula_kernel import triton_function
-from .plan import Plan, Slot
+from .plan import Family, Plan, Slot
 from .rotary_kernel import fill_cache, load_rotated, plan_fill, table_arguments
 from .runner import run
 from .softmax_kernel import attend, empty_state, plan_merge, plan_target, store_state
@@ -101,7 +103,7 @@ def fxinject_attention(
     state = empty_state(ROWS, VALUE_LANES)
     for first in range(start, stop, STEP):
         columns = first + tl.arange(0, STEP)
-        key = load(keys, (batch, key_head, columns[None, :], key_lanes[:, None]), (length, KEY_SIZE))
+        key = load(keys, (batch, key_head, columns[:, None], key_lanes[None, :]), (length, KEY_SIZE))
         value = load(values, (batch, key_head, columns[:, None], value_lanes), (length, VALUE_SIZE))
         loaded = load_operands(operands, (batch, head, position, columns[None, :]), (queries, length))
         visible = columns[None, :] < length
@@ -112,7 +114,7 @@ def fxinject_attention(
     store_state(target, state, index, (key_heads * GROUP, queries, VALUE_SIZE), ZERO_EMPTY_ROWS)
 
 
-def plan_attention(
+def _plan_launches(
     plan: Plan,
     inputs: list[Slot],
     operands: list[Slot],
@@ -161,9 +163,6 @@ def plan_attention(
     steps = keys_per_split(plan.card, programs, queries, length, tile.step) // tile.step
     splits = max(1, ceil_div(length, steps * tile.step))
     target = plan_target(plan, result, splits)
-    # Operands can be read in vectors only if their rows end on a vector's end.
-    views = [operand.batched(batch, heads, queries, length) for operand in operands]
-    views = [view.scattered() for view in views] if length % 16 else views
     q_views, q_rotation = table_arguments(q, q_tables, rotary_width, interleaved)
     k_views, k_rotation = table_arguments(k, k_tables, rotary_width, interleaved)
     plan.launch(
@@ -174,7 +173,7 @@ def plan_attention(
         q=q.view(*q.shape),
         keys=keys.view(batch, key_heads, length, sizes[0]),
         values=values.view(batch, key_heads, length, sizes[1]),
-        operands=views,
+        operands=[operand.batched(batch, heads, queries, length) for operand in operands],
         q_tables=q_views,
         k_tables=k_views,
         new=[*new_views, None, None][:2],
@@ -201,6 +200,30 @@ def plan_attention(
         STEP=tile.step,
     )
     plan_merge(plan, result, target, splits, zero_empty_rows)
+
+
+def plan_attention(plan: Plan, *arguments: Any) -> None:
+    _plan_launches(plan, *arguments)
+    ((q, k, v), operands, q_tables, k_tables, caches, _), settings = arguments[:6], arguments[6:]
+    (batch, _, queries, _), length = q.shape, k.shape[2]
+    if length < 2 or (caches and caches[0].shape[2] != length):
+        return  # Decode steps meet their few kernels within 16 tokens.
+
+    def plan_others(plan: Plan) -> None:
+        for other in (2, 16, 65, 128, 1023, 1024):
+            rows = other if queries == length else queries
+
+            def resized(slots: list[Slot], old: int, new: int) -> list[Slot]:
+                return [slot.resized(-4, batch, 1).resized(-2, old, new) for slot in slots]
+
+            inputs = resized([q], queries, rows) + resized([k, v], length, other)
+            masks = [each.resized(-1, length, other) for each in resized(operands, queries, rows)]
+            tables = resized(q_tables, queries, rows), resized(k_tables, length, other)
+            _plan_launches(plan, inputs, masks, *tables, resized(caches, length, other), [], *settings)
+
+    dtypes = tuple(each.dtype for each in (q, *operands, *q_tables, *k_tables))
+    heads = (q.shape[1], k.shape[1], q.shape[3], v.shape[3])
+    plan.family = Family((settings, dtypes, heads, len(caches), queries == length), length, plan_others)
 
 
 def launch(

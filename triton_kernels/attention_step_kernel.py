@@ -5,6 +5,9 @@ block of them before the previous kernel has finished. The new key is attended t
 program reads what another writes.
 """
 
+import itertools
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -14,10 +17,10 @@ from .attention import LARGEST_HEAD, RESULT_ORDER
 from .card import dot_precision
 from .chaining_kernel import release_next, wait_for_previous
 from .formula_kernel import triton_function
-from .plan import Plan, Slot, View
+from .plan import Family, Plan, Slot, View
 from .rotary_kernel import load_rotated, table_arguments
 from .runner import run
-from .softmax_kernel import attend, empty_state, plan_merge, plan_target, store_state
+from .softmax_kernel import along_keys, attend, empty_state, plan_merge, plan_target, store_state
 from .tiles import attention_step_tile, ceil_div, lanes_for
 
 _NOWHERE = tl.constexpr(2**31 - 1)
@@ -31,11 +34,16 @@ def _cache_at(place: tl.tuple, NUMBER: tl.constexpr, like: tl.tensor, SIZE: tl.c
 
 
 @triton.jit
-def _entries(ring: tl.tuple, row: tl.tensor, columns: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    first_slot, slots, batch_size, key_heads, key_head = ring
-    slot = first_slot + columns
+def _entries(ring: tl.tuple, row: tl.tensor, positions: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    lap_start, slots, batch_size, key_heads, key_head = ring
+    slot = positions - lap_start
     slot = tl.where(slot < slots, slot, slot - slots)
     return tl.where(wanted, (slot * batch_size + row) * key_heads + key_head, _NOWHERE)
+
+
+@triton.jit
+def _within(positions: tl.tensor, live: tl.tuple) -> tl.tensor:
+    return (positions >= live[0]) & (positions < live[1])
 
 
 @triton.jit
@@ -44,16 +52,15 @@ def _load_earlier(
     ring: tl.tuple,
     origins: tl.tuple,
     batch: tl.tensor,
-    first: tl.tensor,
-    columns: tl.tensor,
-    stop: tl.tensor,
+    positions: tl.tensor,
+    live: tl.tuple,
     lanes: tl.tuple,
 ) -> tl.tuple:
     row = batch
     if origins is not None:
-        row = load(origins, (batch, first + columns), (first + stop,)).to(tl.int32)
-    entries = _entries(ring, row, columns, columns < stop)
-    key = load(caches[0], (entries[None, :], lanes[0][:, None]), (_NOWHERE, caches[0][1]))
+        row = load(origins, (batch, positions), (live[1],)).to(tl.int32)
+    entries = _entries(ring, row, positions, _within(positions, live))
+    key = load(caches[0], (entries[:, None], lanes[0][None, :]), (_NOWHERE, caches[0][1]))
     return key, load(caches[1], (entries[:, None], lanes[1][None, :]), (_NOWHERE, caches[1][1]))
 
 
@@ -102,50 +109,53 @@ def fxinject_attention_step(
     caches = (_cache_at(place, 0, q[0], KEY_SIZE), _cache_at(place, 1, q[0], VALUE_SIZE))
     slots, position = tl.load(place[0] + 2 * place[1]).to(tl.int32), tl.load(seen[0]).to(tl.int32)
     first = tl.where(window > 0, tl.maximum(position - window, 0), 0)
-    ring, earlier = (first % slots, slots, batch_size, KEY_HEADS, key_head), position - first
-    share = tl.cdiv(earlier, splits * STEP) * STEP
-    start, stop = split * share, tl.minimum(split * share + share, earlier)
-    columns = start + tl.arange(0, EARLY)
-    key, value = _load_earlier(caches, ring, origins, batch, first, columns, stop, lanes)
+    ring = (first - first % slots, slots, batch_size, KEY_HEADS, key_head)
+    # Blocks begin at multiples of 16, so that operands load as vectors.
+    share = tl.cdiv(position - first // 16 * 16, splits * STEP) * STEP
+    start = first // 16 * 16 + split * share
+    live, early = (first, tl.minimum(start + share, position)), start + tl.arange(0, EARLY)
+    key, value = _load_earlier(caches, ring, origins, batch, early, live, lanes)
+    early = along_keys(early, ROWS)
     wait_for_previous(CHAINED)
 
     # All loads come before the first product, so that their latencies overlap.
     limits = (heads_end, 1, operand_width)
-    given = load_operands(operands, (batch, head, zero, columns[None, :]), limits)
     if len(new) > 0:
-        own = load_operands(operands, (batch, head, zero, earlier + zero), limits)
+        own = load_operands(operands, (batch, head, zero, position + zero), limits)
         new_value = load(new[1], (batch, key_head, zero, value_lanes), (VALUE_SIZE,))
         new_key = load_rotated(new[0], k_tables, (batch, key_head, zero, key_lanes), (KEY_SIZE,), K_ROTATION)
     query = load_rotated(q, q_tables, (batch, head, zero, key_lanes), (heads_end, 1, KEY_SIZE), Q_ROTATION)
+    given = load_operands(operands, (batch, head, zero, early), limits)
 
     state = empty_state(ROWS, VALUE_LANES)
     if len(new) > 0:
-        state = attend(state, query, tl.trans(new_key), new_value, own, split == 0, SCORE, PRECISION)
-        entry = _entries(ring, batch, earlier + zero, (split == 0) & (row_block == 0))
+        state = attend(state, query, new_key, new_value, own, split == 0, SCORE, PRECISION)
+        entry = _entries(ring, batch, position + zero, (split == 0) & (row_block == 0))
         store(caches[0], (entry, key_lanes), (_NOWHERE, KEY_SIZE), new_key)
         store(caches[1], (entry, value_lanes), (_NOWHERE, VALUE_SIZE), new_value)
-    state = attend(state, query, key, value, given, columns[None, :] < stop, SCORE, PRECISION)
-    for column in range(start + EARLY, stop, STEP):
-        block = tl.multiple_of(column, 16) + tl.arange(0, STEP)
-        keys, values = _load_earlier(caches, ring, origins, batch, first, block, stop, lanes)
-        loaded = load_operands(operands, (batch, head, zero, block[None, :]), limits)
-        state = attend(state, query, keys, values, loaded, block[None, :] < stop, SCORE, PRECISION)
+    state = attend(state, query, key, value, given, _within(early, live), SCORE, PRECISION)
+    for begin in range(start + EARLY, live[1], STEP):
+        block = tl.multiple_of(begin, 16) + tl.arange(0, STEP)
+        keys, values = _load_earlier(caches, ring, origins, batch, block, live, lanes)
+        block = along_keys(block, ROWS)
+        loaded = load_operands(operands, (batch, head, zero, block), limits)
+        state = attend(state, query, keys, values, loaded, _within(block, live), SCORE, PRECISION)
     store_state(target, state, (part, head, zero, value_lanes), (heads_end, 1, VALUE_SIZE), ZERO_EMPTY_ROWS)
 
 
-def plan_attention_step(
+def _plan_launches(
     plan: Plan,
     inputs: list[Slot],
     operands: list[Slot],
     q_tables: list[Slot],
     k_tables: list[Slot],
     state: list[Slot],
+    most_keys: int,
+    window: int,
     score: str,
     zero_empty_rows: bool,
     rotary_width: int,
     interleaved: bool,
-    window: int,
-    most_keys: int,
     key_heads: int,
     value_size: int,
     precision: str,
@@ -157,8 +167,9 @@ def plan_attention_step(
         raise ValueError(f"cannot attend with queries {q.shape} and {key_heads} values of size {value_size}")
     plan.results = [result := plan.empty((batch, heads, 1, value_size), q.dtype, RESULT_ORDER)]
     operand_bytes = sum(operand.dtype.itemsize for operand in operands)
+    most_live = min(most_keys, window) if window else most_keys
     tile, splits = attention_step_tile(
-        plan.card, batch * key_heads, group, most_keys, *sizes, q.dtype.itemsize, operand_bytes
+        plan.card, batch * key_heads, group, most_live, *sizes, q.dtype.itemsize, operand_bytes
     )
     widths = [operand.shape[-1] if operand.shape else 1 for operand in operands]
     q_views, q_rotation = table_arguments(q, q_tables, rotary_width, interleaved)
@@ -200,6 +211,24 @@ def plan_attention_step(
     plan_merge(plan, result, target, splits, zero_empty_rows)
 
 
+def plan_attention_step(plan: Plan, *arguments: Any) -> None:
+    _plan_launches(plan, *arguments)
+    (inputs, operands, q_tables, k_tables, state, most_keys), settings = arguments[:6], arguments[6:]
+    batch, *head_shape = inputs[0].shape
+
+    def plan_others(plan: Plan) -> None:
+        for size, keys in itertools.product((1, 2, 4, 8, 16, 32, 64), (256, 512, 1024, 2048, 32768)):
+            masks = [operand.resized(-1, most_keys, keys) for operand in operands]
+            groups = [
+                [each.resized(-4, batch, size) for each in group]
+                for group in (inputs, masks, q_tables, k_tables)
+            ]
+            _plan_launches(plan, *groups, [each.resized(-2, batch, size) for each in state], keys, *settings)
+
+    dtypes = tuple(each.dtype for group in arguments[:5] for each in group)
+    plan.family = Family((settings, dtypes, *head_shape), (batch, most_keys), plan_others)
+
+
 def launch(
     q: Tensor,
     new: list[Tensor],
@@ -220,5 +249,5 @@ def launch(
 ) -> list[Tensor]:
     state = (place, seen) if origins is None else (place, seen, origins)
     groups = ((q, *new), operands, q_tables, k_tables if new else (), state)
-    settings = (score, zero_empty_rows, rotary_width, interleaved, window, most_keys, key_heads, value_size)
+    settings = (most_keys, window, score, zero_empty_rows, rotary_width, interleaved, key_heads, value_size)
     return run(plan_attention_step, groups, *settings, dot_precision(q.dtype))

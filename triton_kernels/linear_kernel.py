@@ -1,18 +1,21 @@
 """The Triton side of `fxinject::linear`."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .access import apply_formula, dot, is_present, load, store
+from .access import dot, evaluate, is_present, load, load_operands, store
 from .card import card_of, dot_precision
+from .chaining_kernel import prefetch, release_next, wait_for_previous
 from .formula_kernel import triton_function
 from .linear import reference
 from .norm_kernel import plan_norm, row_moments, store_normed_rows
-from .plan import Plan, Slot
+from .plan import Family, Plan, Slot
 from .runner import run
-from .tiles import FEW_ROWS, linear_tile, norm_tile
+from .tiles import FEW_ROWS, Tile, ceil_div, height_classes, linear_tile, norm_tile
 
 
 @triton.jit
@@ -36,11 +39,22 @@ def _find_section(
 
 
 @triton.jit
+def _load_step(
+    weights: tl.tuple, norm_operands: tl.tuple, columns: tl.tensor, depth: tl.tensor, limits: tl.tuple
+) -> tl.tuple:
+    """What one row is multiplied by, at `depth`."""
+    tile = load(weights[0], (columns[:, None], depth), limits, ONCE=True)
+    up_tile = load(weights[1], (columns[:, None], depth), limits, ONCE=True) if len(weights) > 1 else tile
+    return tile, up_tile, load_operands(norm_operands, (tl.zeros((1, 1), tl.int32), depth), (limits[1],))
+
+
+@triton.jit
 def _products_of_one_row(
     x: tl.tuple,
     weights: tl.tuple,
     norm_operands: tl.tuple,
     normed: tl.tuple,
+    first_step: tl.tuple,
     columns: tl.tensor,
     width: tl.tensor,
     DEPTH: tl.constexpr,
@@ -51,18 +65,17 @@ def _products_of_one_row(
 ) -> tl.tuple:
     """One row is bound by memory alone. Plain multiply-adds allow tiles narrow enough to fill the card."""
     row, lanes = tl.zeros((1, 1), tl.int32), tl.arange(0, STEP)[None, :]
+    if PROLOGUE is not None:
+        moments = row_moments(x, None, row, (1, DEPTH), CENTRED, NORM_BLOCK)
     sums = tl.zeros((columns.shape[0], STEP), tl.float32)
     up_sums = sums
+    tile, up_tile, gains = first_step
     for start in tl.static_range(0, DEPTH, STEP):
-        tile = load(weights[0], (columns[:, None], start + lanes), (width, DEPTH), ONCE=True)
-        if len(weights) > 1:
-            up_tile = load(weights[1], (columns[:, None], start + lanes), (width, DEPTH), ONCE=True)
+        if start > 0:
+            tile, up_tile, gains = _load_step(weights, norm_operands, columns, start + lanes, (width, DEPTH))
         value = load(x, (row, start + lanes), (DEPTH,)).to(tl.float32)
         if PROLOGUE is not None:
-            if start == 0:  # After the first weights were asked for, so that they arrive meanwhile.
-                moments = row_moments(x, None, row, (1, DEPTH), CENTRED, NORM_BLOCK)
-            inputs = (value, moments[0], moments[1])
-            value = apply_formula(PROLOGUE, inputs, norm_operands, (row, start + lanes), (DEPTH,))
+            value = evaluate(PROLOGUE, (value, moments[0], moments[1]), gains)
             # The formula need not be finite past the end of the row, and NaN times zero is NaN.
             value = tl.where(start + lanes < DEPTH, value, 0.0).to(tile.dtype).to(tl.float32)
         sums += tile.to(tl.float32) * value
@@ -88,24 +101,58 @@ def _products_of_many_rows(
     DEPTH: tl.constexpr,
     PRECISION: tl.constexpr,
     STEP: tl.constexpr,
+    SLICES: tl.constexpr,
 ) -> tl.tuple:
-    product = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
+    """With `SLICES`, each warp takes its own slice of a step. Narrow tiles leave warps no other work."""
+    lanes = tl.arange(0, STEP // SLICES)
+    across, down, columns = lanes[None, :], lanes[:, None], columns[None, :]
+    product = tl.zeros((rows.shape[0], columns.shape[1]), tl.float32)
+    if SLICES > 1:
+        slices = tl.arange(0, SLICES)[:, None, None] * (STEP // SLICES)
+        across, down = slices + across[None, :, :], slices + down[None, :, :]
+        product = tl.zeros((SLICES, rows.shape[0], columns.shape[1]), tl.float32)
+        rows, columns = rows[None, :, :], columns[None, :, :]
     up = product
     for start in range(0, DEPTH, STEP):
-        depth = start + tl.arange(0, STEP)
-        left = load(x, (rows, depth[None, :]), (height, DEPTH))
-        where = (columns[None, :], depth[:, None])
+        left, where = load(x, (rows, start + across), (height, DEPTH)), (columns, start + down)
         product = dot(left, load(weights[0], where, (width, DEPTH)), product, PRECISION)
         if len(weights) > 1:
             up = dot(left, load(weights[1], where, (width, DEPTH)), up, PRECISION)
+    if SLICES > 1:
+        product, up = tl.sum(product, 0), tl.sum(up, 0)
     return product, up
 
 
 @triton.jit
-def _add_bias(product: tl.tensor, bias: tl.tuple, columns: tl.tensor, width: tl.tensor) -> tl.tensor:
-    if is_present(bias[0]):
-        product += load(bias, (columns,), (width,)).to(tl.float32)
-    return product
+def _prefetch_weights(
+    weights: tl.tuple, first_column: tl.tensor, limits: tl.tuple, START: tl.constexpr, LINES: tl.constexpr
+) -> None:
+    """`LINES` is how many columns, how many lines in each, and how far along the depth lines lie apart."""
+    line = tl.arange(0, max(LINES[0] * LINES[1], 256))
+    index = (first_column + line // LINES[1], START + line % LINES[1] * LINES[2])
+    for number in tl.static_range(len(weights)):
+        prefetch(
+            weights[number],
+            index,
+            (tl.minimum(limits[0], first_column + LINES[0]), limits[1]),
+            LINES[2] >= 256,
+        )
+
+
+@triton.jit
+def _load_biases(
+    biases: tl.tuple, section: tl.tensor, columns: tl.tensor, width: tl.tensor, GATED: tl.constexpr
+) -> tl.tuple:
+    bias = tl.full((1, 1), -0.0, tl.float32)  # Unlike 0.0, the compiler may drop it from a sum.
+    up_bias = bias
+    for number in tl.static_range(len(biases)):
+        if is_present(biases[number][0]):
+            if GATED and number == 1:
+                up_bias = load(biases[1], (columns[None, :],), (width,)).to(tl.float32)
+            else:
+                wanted = tl.where(section == number, width, 0)
+                bias += load(biases[number], (columns[None, :],), (wanted,)).to(tl.float32)
+    return bias, up_bias
 
 
 @triton.jit(do_not_specialize=["height"])
@@ -128,8 +175,12 @@ def fxinject_linear(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
+    SLICES: tl.constexpr,
+    EARLY_LINES: tl.constexpr,
     NORM_BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    release_next(CHAINED)
     GATED: tl.constexpr = len(weights) > len(WIDTHS)
     row_block, block = 0, tl.program_id(0)
     if ROWS > 1:
@@ -141,23 +192,56 @@ def fxinject_linear(
     weight, section, first_column, offset, width = _find_section(block, weights, WIDTHS, COLUMNS)
     columns = first_column + tl.arange(0, COLUMNS)
     chosen = (weight, weights[1]) if GATED else (weight,)
+
+    if ROWS == 1:
+        first_step = _load_step(chosen, norm_operands, columns, tl.arange(0, STEP)[None, :], (width, DEPTH))
+    if len(EARLY_LINES) > 0:
+        _prefetch_weights(chosen, first_column, (width, DEPTH), STEP if ROWS == 1 else 0, EARLY_LINES)
+    # A short kernel loads the epilogue's inputs first to hide their latency. A tall one needs the registers.
+    if ROWS <= 16:
+        bias, up_bias = _load_biases(biases, section, columns, width, GATED)
+    wait_for_previous(CHAINED)
+    if ROWS <= 16:
+        loaded = load_operands(operands, (rows, columns[None, :]), (height, width))
     if ROWS == 1:
         product, up = _products_of_one_row(
-            x, chosen, norm_operands, normed, columns, width, DEPTH, PROLOGUE, CENTRED, STEP, NORM_BLOCK
+            x,
+            chosen,
+            norm_operands,
+            normed,
+            first_step,
+            columns,
+            width,
+            DEPTH,
+            PROLOGUE,
+            CENTRED,
+            STEP,
+            NORM_BLOCK,
         )
     else:
-        product, up = _products_of_many_rows(x, chosen, rows, columns, height, width, DEPTH, PRECISION, STEP)
+        product, up = _products_of_many_rows(
+            x, chosen, rows, columns, height, width, DEPTH, PRECISION, STEP, SLICES
+        )
+    if ROWS > 16:
+        bias, up_bias = _load_biases(biases, section, columns, width, GATED)
+        loaded = load_operands(operands, (rows, columns[None, :]), (height, width))
 
-    columns = columns[None, :]
-    for number in tl.static_range(len(WIDTHS)):
-        product = _add_bias(product, biases[number], columns, tl.where(section == number, width, 0))
+    product += bias
     if EPILOGUE is not None:
-        products = (product, _add_bias(up, biases[1], columns, width)) if GATED else (product,)
-        product = apply_formula(EPILOGUE, products, operands, (rows, columns), (height, width))
-    store(result, (rows, offset + columns), (height, offset + width), product)
+        product = evaluate(EPILOGUE, (product, up + up_bias) if GATED else (product,), loaded)
+    store(result, (rows, offset + columns[None, :]), (height, offset + width), product)
 
 
-def plan_linear(
+def _early_lines(tile: Tile, weight: Slot) -> tuple[int, ...]:
+    """`LINES` of `_prefetch_weights`."""
+    depth = min(tile.early, weight.shape[1]) - (tile.step if tile.rows == 1 else 0)
+    if depth <= 0:
+        return ()
+    columns, pitch = (tile.columns, tile.pitch // weight.dtype.itemsize) if weight.strides[1] == 1 else (1, 1)
+    return columns, 1 << (ceil_div(depth, pitch) - 1).bit_length(), pitch
+
+
+def _plan_launches(
     plan: Plan,
     inputs: list[Slot],
     weights: list[Slot],
@@ -189,12 +273,12 @@ def plan_linear(
     elif keep_normed:
         kept = [normed := plan.empty(x.shape, weights[0].dtype)]
     result = plan.empty(shape, dtype)
-    across = sum(triton.cdiv(width, tile.columns) for width in widths)
+    across = sum(ceil_div(width, tile.columns) for width in widths)
     given = iter(biases)
     present = zip(has_bias or (False,) * len(weights), sizes, strict=True)
     plan.launch(
         fxinject_linear,
-        triton.cdiv(height, tile.rows) * across,
+        ceil_div(height, tile.rows) * across,
         tile.warps,
         tile.stages,
         x=x.view(height, depth),
@@ -215,9 +299,31 @@ def plan_linear(
         ROWS=tile.rows,
         COLUMNS=tile.columns,
         STEP=tile.step,
+        SLICES=tile.slices,
+        EARLY_LINES=_early_lines(tile, weights[0]) if plan.chained else (),
         NORM_BLOCK=norm_tile(depth).columns,
     )
     plan.results = [result, *kept] if keep_normed else [result]
+
+
+def plan_linear(plan: Plan, *arguments: Any) -> None:
+    _plan_launches(plan, *arguments)
+    groups, settings = arguments[:5], arguments[5:]
+    (x,), weights, biases, operands, norm_operands = groups
+    height = x.shape[0]
+
+    def plan_others(plan: Plan) -> None:
+        for other in height_classes(plan.card, plan.chained):
+            inputs, *rest = (
+                [each.resized(-2, height, other) for each in group]
+                for group in ([x], operands, norm_operands)
+            )
+            _plan_launches(plan, inputs, weights, biases, *rest, *settings)
+
+    if height > 1:  # One row does not show which operands have a row each.
+        dtypes = tuple(each.dtype for group in groups for each in group)
+        layouts = tuple((weight.shape, weight.strides) for weight in weights)
+        plan.family = Family((settings, dtypes, layouts), height, plan_others)
 
 
 def launch(

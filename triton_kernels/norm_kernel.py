@@ -6,10 +6,11 @@ import triton.language as tl
 from torch import Tensor
 
 from .access import apply_formula, load, store
+from .chaining_kernel import prefetch, release_next, wait_for_previous
 from .formula_kernel import triton_function
 from .plan import Plan, Slot
 from .runner import run
-from .tiles import norm_tile
+from .tiles import ceil_div, norm_tile
 
 
 @triton.jit
@@ -81,8 +82,14 @@ def fxinject_norm(
     CENTRED: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    release_next(CHAINED)
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    if CHAINED:  # Gains were last read a whole step ago.
+        for number in tl.static_range(len(operands)):
+            prefetch(operands[number], (rows, 16 * tl.arange(0, BLOCK // 16)[None, :]), (height, WIDTH))
+    wait_for_previous(CHAINED)
     moments = row_moments(x, residual, rows, (height, WIDTH), CENTRED, BLOCK)
     store_normed_rows(x, residual, operands, result, total, rows, (height, WIDTH), moments, FORMULA, BLOCK)
 
@@ -98,7 +105,7 @@ def plan_norm(
     tile = norm_tile(width)
     plan.launch(
         fxinject_norm,
-        triton.cdiv(height, tile.rows) if width else 0,
+        ceil_div(height, tile.rows) if width else 0,
         tile.warps,
         x=x.view(*shape),
         residual=residual[0].view(*shape) if residual else None,

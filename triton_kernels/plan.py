@@ -1,7 +1,7 @@
 """Launch plans: what a call allocates and launches, as a function of its tensors' shapes and strides."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +22,13 @@ class View(NamedTuple):
         return self._replace(in_vectors=False)
 
 
+def _dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis], step = step, step * max(shape[axis], 1)
+    return tuple(strides)
+
+
 @dataclass(frozen=True)
 class Slot:
     """Stands for a tensor while a plan is made."""
@@ -30,6 +37,19 @@ class Slot:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
+    is_aligned: bool = True
+    """Whether its address is a multiple of 16."""
+
+    def resized(self, axis: int, old: int, new: int) -> "Slot":
+        """What a call of another size would pass. `axis` counts from the end, and may be a broadcast one."""
+        if -axis > len(self.shape) or self.shape[axis] != old:
+            return self
+        shape = list(self.shape)
+        shape[axis] = new
+        order = sorted(
+            (each for each in range(len(shape)) if self.strides[each]), key=lambda each: -self.strides[each]
+        )
+        return replace(self, shape=tuple(shape), strides=_dense_strides(shape, order))
 
     def view(self, *shape: int) -> View:
         """The tensor as a kernel argument, which the kernel will index as if it had `shape`."""
@@ -50,9 +70,20 @@ class Slot:
         return View(self.position, tuple(stride or ABSENT for stride in strides))
 
     def batched(self, *shape: int) -> View:
-        """As `broadcast`, but the first axis keeps a stride, so that all batch sizes share a kernel."""
+        """As `broadcast`, but all batch sizes share a kernel, as do all widths that rule out vectors."""
         first, *others = self.broadcast(*shape).strides
-        return View(self.position, (0 if first is ABSENT else first, *others))
+        return View(self.position, (0 if first is ABSENT else first, *others), shape[-1] % 16 == 0)
+
+
+def bound(
+    argument: Any, view: Callable[[View], tuple], constant: Callable[[Any], Any] = lambda given: given
+) -> Any:
+    """An argument as the kernel takes it, with each view and constant passed through a function."""
+    if isinstance(argument, View):
+        return view(argument)
+    if isinstance(argument, list):
+        return tuple(bound(each or (ABSENT,), view, constant) for each in argument)
+    return constant(argument)
 
 
 class Launch(NamedTuple):
@@ -65,36 +96,37 @@ class Launch(NamedTuple):
     def bind(
         self, pointer: Callable[[int], Any], constant: Callable[[Any], Any] = lambda given: given
     ) -> tuple:
-        """The arguments as the kernel takes them, with each slot and constant passed through a function."""
+        def view(given: View) -> tuple:
+            return pointer(given.slot), *map(constant, given.strides)
 
-        def bound(argument: Any) -> Any:
-            if isinstance(argument, View):
-                return pointer(argument.slot), *map(constant, argument.strides)
-            if isinstance(argument, list):
-                return tuple(bound(each or (ABSENT,)) for each in argument)
-            return constant(argument)
+        return tuple(bound(argument, view, constant) for argument in self.arguments)
 
-        return tuple(map(bound, self.arguments))
+
+class Family(NamedTuple):
+    """The calls that differ from one only in `size`."""
+
+    identity: Hashable
+    size: Hashable
+    plan_others: Callable[["Plan"], None]
+    """Plans enough of them to meet every kernel that they need."""
 
 
 class Plan:
-    """Planners fill one in through `empty` and `launch`, and set `results`."""
+    """Planners fill one in through `empty` and `launch`, and set `results` and perhaps `family`."""
 
-    def __init__(self, card: Card, inputs: int, chained: bool = False) -> None:
+    def __init__(self, card: Card, inputs: Sequence[Slot], chained: bool = False) -> None:
         self.card = card
         self.chained = chained
-        self.buffers: list[Slot] = []
+        self.slots = list(inputs)
         self.launches: list[Launch] = []
         self.results: list[Slot] = []
-        self._inputs = inputs
+        self.family: Family | None = None
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] | None = None) -> Slot:
         """A new tensor, whose axes lie in memory in `order`, outermost first."""
-        strides, step = [0] * len(shape), 1
-        for axis in reversed(order or range(len(shape))):
-            strides[axis], step = step, step * max(shape[axis], 1)
-        self.buffers.append(Slot(self._inputs + len(self.buffers), tuple(shape), tuple(strides), dtype))
-        return self.buffers[-1]
+        strides = _dense_strides(shape, order or range(len(shape)))
+        self.slots.append(Slot(len(self.slots), tuple(shape), strides, dtype))
+        return self.slots[-1]
 
     def launch(self, kernel: Any, programs: int, warps: int, stages: int = 1, **arguments: Any) -> None:
         """Adds a launch. Grids have one axis, since only the first may exceed 65,535 programs."""

@@ -7,9 +7,10 @@ import triton.language as tl
 from torch import Tensor
 
 from .access import ABSENT, is_present, load, store
+from .chaining_kernel import release_next, wait_for_previous
 from .plan import Plan, Slot, View
 from .runner import run
-from .tiles import lanes_for
+from .tiles import ceil_div, lanes_for
 
 
 @triton.jit
@@ -76,10 +77,13 @@ def fxinject_rotary_append(
     SIZE: tl.constexpr,
     LANES: tl.constexpr,
     ROTATION: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    release_next(CHAINED)
     blocks = tl.cdiv(length - first, 16)
     sequence, start = tl.program_id(0) // blocks, first + tl.program_id(0) % blocks * 16
     batch, head, stop = sequence // heads, sequence % heads, tl.minimum(start + 16, length)
+    wait_for_previous(CHAINED)
     fill_cache(cache, past, new, tables, batch, head, start, stop, past_length, SIZE, LANES, ROTATION)
 
 
@@ -112,7 +116,7 @@ def plan_fill(
     views, rotation = table_arguments(new, tables, width, interleaved)
     plan.launch(
         fxinject_rotary_append,
-        batch * heads * triton.cdiv(length - first, 16),
+        batch * heads * ceil_div(length - first, 16),
         warps=4,
         cache=cache.view(*cache.shape),
         past=past.view(batch, heads, past_length, size) if past else (ABSENT,),

@@ -1,12 +1,15 @@
 """Runs launch plans.
 
 A decode step is bound by the host. Planning and Triton's argument binder cost many times what a launch does,
-so a plan's first run leaves behind a *replay*: a generated function that only checks, allocates and launches.
+so a plan becomes a *replay*: a generated function that only checks, allocates and launches.
 """
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, wait
 from typing import Any
 
 import torch
@@ -14,10 +17,12 @@ from torch import Tensor
 from triton.runtime import driver
 
 from ..torch_internals import current_gpu, empty_strided_on_cpu, empty_strided_on_current_gpu, layout_check
+from .access import INTERPRETED
+from .builder import start_builds, start_family_builds
 from .call_site import witness
 from .card import card_of
 from .chaining import mode
-from .plan import Launch, Plan, Slot
+from .plan import Plan, Slot
 
 Planner = Callable[..., None]
 Replay = Callable[..., list[Tensor] | None]
@@ -25,6 +30,28 @@ Replay = Callable[..., list[Tensor] | None]
 
 _MOST_RECENT = 8
 _RECENT: dict[Any, list[Replay]] = {}
+
+
+class _DryRun(threading.local):
+    builds: list[Future] | None = None
+
+
+_dry_run = _DryRun()
+
+
+@contextlib.contextmanager
+def only_building() -> Iterator[None]:
+    """In the block, calls start building their kernels, launch nothing and return zeros.
+
+    The kernels are built side by side, and are ready when the block ends. A failure shows at the real call.
+    """
+    builds: list[Future] = []
+    before, _dry_run.builds = _dry_run.builds, builds
+    try:
+        yield
+    finally:
+        _dry_run.builds = before
+    wait(builds)
 
 
 def run(planner: Planner, groups: Sequence[Sequence[Tensor]], *settings: Any) -> list[Tensor]:
@@ -41,25 +68,43 @@ def run(planner: Planner, groups: Sequence[Sequence[Tensor]], *settings: Any) ->
     if device >= 0 and device != current_gpu():
         with torch.cuda.device(device):
             return run(planner, groups, *settings)
-    # Triton specialises a kernel on whether each pointer is 16-byte aligned.
     layouts = tuple((each.shape, each.stride(), each.dtype, each.data_ptr() % 16) for each in tensors)
     known = _replays_for(key, device, layouts)
     if not (known and (results := known[0](*tensors))):
-        card = card_of(device)
-        plan = Plan(card, len(tensors), mode.chained and device >= 0 and card.capability >= 90)
-        slots = (Slot(place, tuple(layout[0]), *layout[1:3]) for place, layout in enumerate(layouts))
-        planner(plan, *([next(slots) for _ in group] for group in groups), *settings)
-        buffers = [
-            tensors[0].new_empty_strided(each.shape, each.strides, dtype=each.dtype) for each in plan.buffers
+        slots = [
+            Slot(position, tuple(shape), strides, dtype, offset == 0)
+            for position, (shape, strides, dtype, offset) in enumerate(layouts)
         ]
-        everything = [*tensors, *buffers]
-        compiled = [_launch(launch, everything) for launch in plan.launches]
-        results = [everything[slot.position] for slot in plan.results]
-        if not all(compiled):  # Triton's interpreter compiles nothing.
-            return results
-        known[:] = [_replay(plan, compiled, tensors, device)]
+        card, remaining = card_of(device), iter(slots)
+        plan = Plan(card, slots, mode.chained and card.capability >= 90 and not INTERPRETED)
+        planner(plan, *([next(remaining) for _ in group] for group in groups), *settings)
+        if INTERPRETED:
+            return _without_replay(plan, tensors)
+        builds, others = start_builds(plan, device), start_family_builds(plan, device)
+        if _dry_run.builds is not None:
+            _dry_run.builds += builds + others
+            # A call site that saw no replay would stop looking for one.
+            return _witnessed(lambda *_: None, tensors, _without_replay(plan, tensors))
+        wait(others)
+        known[:] = [_replay(plan, [build.result() for build in builds], tensors, device)]
+        results = known[0](*tensors)
+        assert results is not None
     _RECENT[key] = [*known, *_RECENT.get(key, ())][:_MOST_RECENT]
     return _witnessed(known[0], tensors, results)
+
+
+def _without_replay(plan: Plan, tensors: list[Tensor]) -> list[Tensor]:
+    """Runs a plan in Triton's interpreter, or in a dry run not at all."""
+    buffers = plan.slots[len(tensors) :]
+    everything = tensors + [
+        tensors[0].new_empty_strided(each.shape, each.strides, dtype=each.dtype) for each in buffers
+    ]
+    results = [everything[slot.position] for slot in plan.results]
+    if _dry_run.builds is not None:
+        return [result.zero_() for result in results]
+    for launch in plan.launches:
+        launch.kernel[(launch.programs,)](*launch.bind(everything.__getitem__), **launch.options)
+    return results
 
 
 def _witnessed(replay: Replay, tensors: list[Tensor], results: list[Tensor]) -> list[Tensor]:
@@ -72,10 +117,6 @@ def _witnessed(replay: Replay, tensors: list[Tensor], results: list[Tensor]) -> 
 def _replays_for(*identity: Any) -> list[Replay]:
     """A place to keep one replay. The cache bounds how many there are, since each length has its own."""
     return []
-
-
-def _launch(launch: Launch, tensors: list[Tensor]) -> Any:
-    return launch.kernel[(launch.programs,)](*launch.bind(tensors.__getitem__), **launch.options)
 
 
 class _Name(str):
@@ -98,7 +139,9 @@ def _replay(plan: Plan, compiled: list[Any], tensors: list[Tensor], device: int)
     # The layout check refuses a tensor that comes twice, so a repeat is checked by identity.
     firsts = {id(each): slot for slot, each in reversed(list(enumerate(tensors)))}
     distinct = sorted(firsts.values())
-    checks = [f"{constant(layout_check([tensors[slot] for slot in distinct]))}({_listed(distinct)})"]
+    # A call site goes straight to its replay, so the replay itself checks the modes.
+    checks = [f"{constant(mode)}.chained == {constant(mode.chained)}", f"{constant(_dry_run)}.builds is None"]
+    checks += [f"{constant(layout_check([tensors[slot] for slot in distinct]))}({_listed(distinct)})"]
     checks += [
         f"t{slot} is t{first}" for slot, each in enumerate(tensors) if (first := firsts[id(each)]) != slot
     ]
@@ -113,13 +156,14 @@ def _replay(plan: Plan, compiled: list[Any], tensors: list[Tensor], device: int)
         *(f"p{slot} = t{slot}.data_ptr()" for slot in range(len(tensors))),
         f"if ({aligned}) & 15: return None",
     ]
-    for buffer in plan.buffers:
+    for buffer in plan.slots[len(tensors) :]:
         layout = tuple(map(constant, (buffer.shape, buffer.strides, buffer.dtype)))
         lines += [
             f"t{buffer.position} = {allocate}{layout}",
             f"p{buffer.position} = t{buffer.position}.data_ptr()",
         ]
     for launch, kernel in zip(plan.launches, compiled, strict=True):
+        start = constant(kernel.run)  # Asking for this loads the kernel, which sets its `function`.
         stream = _Name(f"{constant(driver.active.get_current_stream)}({device})")
         # The grid, the kernel's handles, and no metadata or hooks, as `JITFunction.run` passes them.
         head = (
@@ -130,7 +174,7 @@ def _replay(plan: Plan, compiled: list[Any], tensors: list[Tensor], device: int)
             *map(constant, (kernel.function, kernel.packed_metadata)),
         )
         arguments = launch.bind(lambda slot: _Name(f"p{slot}"), constant)
-        lines.append(f"{constant(kernel.run)}{(*head, None, None, None, *arguments)}")
+        lines.append(f"{start}{(*head, None, None, None, *arguments)}")
     lines.append(f"return [{_listed(slot.position for slot in plan.results)}]")
     return _factory(len(constants), _listed(range(len(tensors))), tuple(lines))(*constants)
 

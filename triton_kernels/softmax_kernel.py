@@ -41,13 +41,33 @@ def attend(
     SCORE: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tuple:
-    """The state after a block of keys, [lanes, keys], and values, [keys, lanes]. `operands` are loaded."""
-    products = dot(query, key, tl.zeros((query.shape[0], key.shape[1]), tl.float32), PRECISION)
+    """The state after a block of keys and values, each [keys, lanes]. `operands` are loaded.
+
+    Scores are [rows, keys], but those of a single row stand upright, as the keys do; see `along_keys`.
+    """
+    KEYS_AXIS: tl.constexpr = 0 if query.shape[0] == 1 else 1
+    ON_TENSOR_CORES: tl.constexpr = query.shape[0] > 1 and key.shape[0] > 1
+    if ON_TENSOR_CORES:
+        products = dot(query, tl.trans(key), tl.zeros((query.shape[0], key.shape[0]), tl.float32), PRECISION)
+    else:
+        products = tl.sum(key.to(tl.float32) * query.to(tl.float32), 1, keep_dims=True)
     scores = tl.where(visible, evaluate(SCORE, (products,), operands), -float("inf"))
-    peak, shift, factor = _rescale(state[0], tl.max(scores, 1, keep_dims=True))
+    peak, shift, factor = _rescale(state[0], tl.max(scores, KEYS_AXIS, keep_dims=True))
     weights = tl.exp(scores - shift)
-    mass = state[1] * factor + tl.sum(weights, 1, keep_dims=True)
-    return peak, mass, dot(weights.to(value.dtype), value, state[2] * factor, PRECISION)
+    mass, mixed = state[1] * factor + tl.sum(weights, KEYS_AXIS, keep_dims=True), state[2] * factor
+    if ON_TENSOR_CORES:
+        mixed = dot(weights.to(value.dtype), value, mixed, PRECISION)
+    elif key.shape[0] == 1:
+        mixed += weights * value.to(tl.float32)
+    else:
+        mixed += tl.sum(weights * value.to(tl.float32), 0, keep_dims=True)
+    return peak, mass, mixed
+
+
+@triton.jit
+def along_keys(columns: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """The keys' numbers, shaped as the scores of `attend` are."""
+    return tl.expand_dims(columns, 1 if ROWS == 1 else 0)
 
 
 @triton.jit

@@ -12,6 +12,7 @@ from .plan import Slot
 FEW_ROWS = 16
 """Up to this many rows a product is bound by reading its weights, as in a decode step."""
 
+_HEIGHTS = (1, FEW_ROWS, 64, 128, 512, 8192)
 _MOST_UNROLLED_STEPS = 32
 
 
@@ -24,6 +25,8 @@ class Tile(NamedTuple):
     stages: int = 1
     early: int = 0
     """How much of the reduced axis a program asks for while the previous kernel still runs."""
+    slices: int = 1
+    pitch: int = 128
 
 
 def ceil_div(size: int, block: int) -> int:
@@ -63,6 +66,26 @@ def _single_row_tile(depth: int, gated: bool, normed: bool, depth_is_dense: bool
     return Tile(1, 4 if normed and not gated and depth > 1024 else 2, step, warps=8 if step > 2048 else 4)
 
 
+def height_classes(card: Card, chained: bool) -> tuple[int, ...]:
+    """A height for each tile that a product may need. Chains are decode steps, which have few rows."""
+    return _HEIGHTS[: 2 if not card.has_tensor_cores else 3 if chained else None]
+
+
+def _matrix_tile(card: Card, height: int, width: int, gated: bool, itemsize: int) -> Tile:
+    """The largest tile that still gives most processors work. A gate takes half of the columns."""
+    weights = 2 if gated else 1
+    sizes = [(128, 256, 8), (128, 128, 8), (128, 64, 4), (64, 64, 4), (64, 32 * weights, 4)]
+    for rows, columns, warps in sizes[3 if itemsize == 4 else 0 :]:
+        tile = Tile(rows, columns // weights, 32 if itemsize == 4 else 8192 // rows, warps, stages=4)
+        if rows < 2 * height and _fills(card, tile, height, width):
+            break
+    return tile
+
+
+def _fills(card: Card, tile: Tile, height: int, width: int) -> bool:
+    return ceil_div(height, tile.rows) * ceil_div(width, tile.columns) >= 0.7 * card.processors
+
+
 def linear_tile(card: Card, height: int, width: int, weight: Slot, gated: bool, normed: bool) -> Tile:
     depth, itemsize = weight.shape[1], weight.dtype.itemsize
     if height == 1:
@@ -76,14 +99,12 @@ def linear_tile(card: Card, height: int, width: int, weight: Slot, gated: bool, 
     elif height <= FEW_ROWS:
         tile = Tile(16, 64, 128, warps=4, stages=5) if gated else Tile(16, 32, 256, warps=4, stages=4)
     else:
-        # The largest tile that still gives most processors work. A gate takes half of the columns.
-        weights = 2 if gated else 1
-        sizes = [(128, 256, 8), (128, 128, 8), (128, 64, 4), (64, 64, 4), (64, 32 * weights, 4)]
-        for rows, columns, warps in sizes[3 if itemsize == 4 else 0 :]:
-            tile = Tile(rows, columns // weights, 32 if itemsize == 4 else 8192 // rows, warps, stages=4)
-            programs = ceil_div(height, rows) * ceil_div(width, tile.columns)
-            if rows < 2 * height and programs >= 0.7 * card.processors:
-                break
+        # Only the tiles of a few heights are ever built. Of those, the largest that fills the card.
+        tiles = [
+            _matrix_tile(card, each, width, gated, itemsize)
+            for each in _HEIGHTS[2 : 3 if height <= 64 else None]
+        ]
+        tile = next((each for each in reversed(tiles) if _fills(card, each, height, width)), tiles[0])
     tile = tile._replace(step=min(tile.step, lanes_for(depth)))
 
     def shared_bytes(tile: Tile) -> int:

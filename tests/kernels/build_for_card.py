@@ -16,12 +16,14 @@ from triton.runtime import driver
 from fxinject.triton_kernels import (
     attention_kernel,
     attention_step_kernel,
+    builder,
     linear_kernel,
     norm_kernel,
     rotary_kernel,
     runner,
 )
 from fxinject.triton_kernels.card import KNOWN_CARDS
+from fxinject.triton_kernels.chaining import chained_launches
 
 NORM = "(x0 - x1) * rsqrt(x2 + 1e-05) * x3"
 
@@ -66,18 +68,19 @@ def attention_step(dtype, batch, group, most_keys, size, beams=False):
 
 def make_calls(half):
     x = torch.empty((1, 4, 8, 80), dtype=half, device="meta")
-    rotary_kernel.launch(x, x[..., :16], x[..., :16], 32, True)
-    norm_kernel.launch(x[0, 0], x[0, 0], [x[0, 0, 0]], NORM, True, half)
-    linear(half, 1, 4096, 4096, gated=True)
-    linear(half, 1, 768, 768, transposed=True)
-    linear(half, 8, 4096, 4096, gated=True)
+    with chained_launches():
+        rotary_kernel.launch(x, x[..., :16], x[..., :16], 32, True)
+        norm_kernel.launch(x[0, 0], x[0, 0], [x[0, 0, 0], x[0, 0, 0, 0]], NORM, True, half)
+        linear(half, 1, 4096, 4096, gated=True)
+        linear(half, 1, 768, 768, transposed=True)
+        linear(half, 8, 4096, 4096, gated=True)
+        linear(torch.float32, 8, 4096, 4096, gated=True)
+        attention_step(half, 1, 4, 256, 128)
+        attention_step(half, 4, 4, 8192, 256, beams=True)
+        attention_step(torch.float32, 64, 1, 256, 80)
     linear(half, 128, 4096, 4096)
     linear(half, 4096, 4096, 4096, gated=True)
-    linear(torch.float32, 8, 4096, 4096, gated=True)
     linear(torch.float32, 4096, 4096, 4096)
-    attention_step(half, 1, 4, 256, 128)
-    attention_step(half, 4, 4, 8192, 256, beams=True)
-    attention_step(torch.float32, 64, 1, 256, 80)
     attention(half, 1, 2047, 128)
     attention(half, 1, 127, 256)
     attention(half, 512, 0, 128)
@@ -86,24 +89,23 @@ def make_calls(half):
 
 
 def pretend_to_have(card):
-    def build(launch, tensors):
-        built = launch.kernel.warmup(*launch.bind(tensors.__getitem__), grid=(1,), **launch.options)
-        print(
-            json.dumps(
-                {"kernel": built.name, "shared": built.metadata.shared, "mma": "mma" in built.asm["ptx"]}
-            )
-        )
-
     target = GPUTarget("cuda", card.capability, 32)
     driver.set_active(
         SimpleNamespace(
-            get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
+            get_current_device=lambda: 0,
+            get_current_stream=lambda _: 0,
+            get_current_target=lambda: target,
+            launcher_cls=lambda *_: None,
         )
     )
     runner.card_of = linear_kernel.card_of = lambda _: card
-    runner._launch = build
 
 
 if __name__ == "__main__":
     pretend_to_have(KNOWN_CARDS[sys.argv[1]])
-    make_calls(getattr(torch, sys.argv[2]))
+    with runner.only_building():
+        make_calls(getattr(torch, sys.argv[2]))
+    for build in builder._BUILDS.values():
+        built = build.result()
+        mma, waits = (each in built.asm["ptx"] for each in ("mma", "griddepcontrol.wait"))
+        print(json.dumps({"kernel": built.name, "shared": built.metadata.shared, "mma": mma, "waits": waits}))

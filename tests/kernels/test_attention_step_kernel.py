@@ -38,7 +38,7 @@ def cache_of(live, slots, shape, dtype):
     [
         [(5, 0, 256), (0, 0, 256), (255, 0, 256), (300, 0, 512)],
         [(300, 0, 2048), (1, 0, 2048)],
-        [(21, 8, 9), (3, 8, 9), (700, 300, 301)],
+        [(21, 8, 256), (3, 8, 256), (700, 300, 1024), (1500, 530, 2048)],
     ],
     ids=["short", "split keys", "window"],
 )
@@ -56,8 +56,8 @@ def test_step_matches_reference(dtype, lengths, data, size, score, appends):
     new = [data.draw(tensors((batch, key_heads, 1, each), dtype)) for each in head_sizes if appends]
     operands = [data.draw(broadcasts((batch, heads, 1, most_keys), each or dtype)) for each in SCORES[score]]
     for operand in operands:
-        if operand.is_floating_point() and 0 not in operand.stride():
-            operand[..., len(live) + appends :] = torch.nan
+        if operand.is_floating_point() and 0 not in operand.stride() and operand.shape[3] > 1:
+            operand[..., : live.start] = operand[..., seen + appends :] = torch.nan
     width, interleaved, entries = data.draw(rotations(size))
     rotated = [data.draw(st.just([]) | tables((batch, n, 1), entries, dtype)) for n in (heads, key_heads)]
     origins = torch.randint(batch, (batch, seen + 3)) if data.draw(st.booleans()) else None

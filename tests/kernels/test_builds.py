@@ -11,15 +11,19 @@ NAMES = ("norm", "linear", "rotary_append", "attention", "attention_step", "atte
 KERNELS = {f"fxinject_{name}" for name in NAMES}
 
 
+def run_program(config, name, *arguments):
+    command = [sys.executable, "-m", f"tests.kernels.{name}", *arguments]
+    environment = {**os.environ, "TRITON_INTERPRET": "0"}
+    output = subprocess.check_output(command, env=environment, cwd=config.rootpath, text=True)
+    return [json.loads(line) for line in output.splitlines()]
+
+
 @pytest.mark.parametrize(
     ("card", "dtype"),
     [("T4", "float16"), ("T4", "bfloat16"), ("A100", "bfloat16"), ("L4", "float16"), ("H100", "bfloat16")],
 )
 def test_every_kernel_builds_and_fits_in_shared_memory(card, dtype, pytestconfig):
-    command = [sys.executable, "-m", "tests.kernels.build_for_card", card, dtype]
-    environment = {**os.environ, "TRITON_INTERPRET": "0"}
-    output = subprocess.check_output(command, env=environment, cwd=pytestconfig.rootpath, text=True)
-    built = [json.loads(line) for line in output.splitlines()]
+    built = run_program(pytestconfig, "build_for_card", card, dtype)
 
     assert {each["kernel"] for each in built} == KERNELS
     assert max(each["shared"] for each in built) <= KNOWN_CARDS[card].shared_memory
@@ -27,3 +31,11 @@ def test_every_kernel_builds_and_fits_in_shared_memory(card, dtype, pytestconfig
     assert (
         on_tensor_cores >= {"fxinject_linear", "fxinject_attention"} or not KNOWN_CARDS[card].has_tensor_cores
     )
+    waiting = {each["kernel"] for each in built if each["waits"]}
+    assert waiting == (KERNELS - {"fxinject_attention"} if KNOWN_CARDS[card].capability >= 90 else set())
+
+
+def test_new_sizes_soon_stop_building_kernels(pytestconfig):
+    counts = run_program(pytestconfig, "count_builds")
+    assert counts[0] <= 14
+    assert counts[2] == counts[-1] <= 50

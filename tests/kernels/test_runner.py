@@ -1,6 +1,7 @@
 """Replays, which a CPU never makes, against a stand-in for the compiled kernel."""
 
 from collections import defaultdict
+from concurrent.futures import Future
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 
 from fxinject.triton_kernels import runner
 from fxinject.triton_kernels.call_site import CallSite, call_source
+from fxinject.triton_kernels.chaining import chained_launches
 
 
 @pytest.fixture
@@ -15,11 +17,15 @@ def scale(monkeypatch):
     """A call that plans one launch, and the log of what happened."""
     log = []
 
-    def first_launch(launch, tensors):
+    def start_builds(plan, device):
         log.append("planned")
-        return SimpleNamespace(
-            function="function", packed_metadata="metadata", run=lambda *args: log.append(args)
+        build = Future()
+        build.set_result(
+            SimpleNamespace(
+                function="function", packed_metadata="metadata", run=lambda *args: log.append(args)
+            )
         )
+        return [build]
 
     def planner(plan, inputs, factor):
         x, y = inputs
@@ -28,7 +34,8 @@ def scale(monkeypatch):
         others = [y.view(*x.shape), result.view(*x.shape)]
         plan.launch(kernel, 7, 4, x=x.view(*x.shape), others=others, FACTOR=factor)
 
-    monkeypatch.setattr(runner, "_launch", first_launch)
+    monkeypatch.setattr(runner, "INTERPRETED", False)
+    monkeypatch.setattr(runner, "start_builds", start_builds)
     monkeypatch.setattr(
         runner, "driver", SimpleNamespace(active=SimpleNamespace(get_current_stream=lambda _: 5))
     )
@@ -41,10 +48,8 @@ def test_a_replay_launches_with_the_new_addresses(scale):
     x, y = torch.ones(2, 4), torch.ones(2, 4)
     result = call(x, y)
     views = [(each.data_ptr(), 4, 1) for each in (x, y, result)]
-    assert log == [
-        "planned",
-        (7, 1, 1, 5, "function", "metadata", None, None, None, views[0], tuple(views[1:]), 2),
-    ]
+    assert log.count("planned") == 1
+    assert log[-1] == (7, 1, 1, 5, "function", "metadata", None, None, None, views[0], tuple(views[1:]), 2)
 
 
 def test_each_layout_is_planned_once(scale):
@@ -56,7 +61,7 @@ def test_each_layout_is_planned_once(scale):
             call(x, y)
         call(x, x, factor=3)
     assert log.count("planned") == len(others) + 1
-    assert len(log) == 3 * (len(others) + 1)
+    assert len(log) == 4 * (len(others) + 1)
 
 
 def test_tensors_on_two_devices_are_refused(scale):
@@ -90,4 +95,30 @@ def test_a_call_site_goes_straight_to_its_replay_only_if_that_is_the_whole_call(
         }
         exec(source, {"torch": torch}, variables)
         assert variables["out"][0].shape == (rows, 4)
-    assert (len(searched), len(log)) == (searches, 5)
+    assert (len(searched), len(log) - log.count("planned")) == (searches, 5)
+
+
+def test_a_dry_run_launches_nothing_and_leaves_call_sites_able_to_learn(scale):
+    call, log = scale
+    site = CallSite("label", lambda x, y: [call(x, y)])
+    x, y = torch.ones(2, 2, 4, dtype=torch.float16)
+    for launches in (0, 2):
+        with runner.only_building():
+            assert not (site.replay and site.replay(x, y))
+            assert not site.call(x, y)[0].any()
+        assert len(log) - log.count("planned") == launches
+        site.call(x, y)
+        assert site.replay(x, y)
+
+
+def test_a_replay_serves_only_the_chaining_mode_that_it_was_planned_in(scale):
+    call, log = scale
+    site = CallSite("label", lambda x, y: [call(x, y)])
+    x, y = torch.ones(2, 2, 4, dtype=torch.float16)
+    site.call(x, y)
+    with chained_launches():
+        assert site.replay(x, y) is None
+        site.call(x, y)
+    assert site.replay(x, y) is None
+    call(x, y)
+    assert log.count("planned") == 2
