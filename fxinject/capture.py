@@ -21,6 +21,7 @@ from .torch_internals import (
     fake_tensors,
     is_operator,
     untraced,
+    without_layout_notes,
 )
 
 
@@ -43,7 +44,7 @@ def capture(
     _check_gradient_modes(graph)
     fakes = as_fake(inputs)
     try:
-        with torch.no_grad(), fake_tensors(), preserve_node_meta():
+        with torch.no_grad(), fake_tensors(), preserve_node_meta(), without_layout_notes():
             captured = make_fx(
                 lambda *args: _Inference(graph).run(*args), _DECOMPOSITIONS, pre_dispatch=True
             )(*fakes)

@@ -15,6 +15,7 @@ from .capture import CannotCapture, capture
 from .gradients import needs_gradients, with_gradients
 from .options import Options
 from .passes.mutation import writes_an_input
+from .passes.nodes import NearMiss
 from .passes.pipeline import rewrite
 from .report import Miss, Report, combined, first_line, publish
 from .torch_internals import (
@@ -46,6 +47,11 @@ class Tally:
         self.reports: list[Report] = []
         self._settled = False
 
+    def add(self, report: Report) -> None:
+        log.info("%s", report)
+        self.reports.append(report)
+        publish(report)
+
     def after_call(self) -> None:
         if self.reports:
             self.warn_if_nothing_fused()
@@ -75,9 +81,7 @@ class Compiler:
         except CannotCapture as obstacle:
             report = Report(missed=[Miss("graph", str(obstacle))])
             compiled = self._lower(graph, inputs, report)
-        log.info("%s", report)
-        self.tally.reports.append(report)
-        publish(report)
+        self.tally.add(report)
         return compiled
 
     def _lower(self, graph: fx.GraphModule, inputs: Sequence[Any], report: Report) -> Callable[..., Any]:
@@ -85,19 +89,30 @@ class Compiler:
         wanted = on_cuda if self.options.inductor is None else self.options.inductor
         return _through_inductor(graph, inputs, report) if wanted else graph.forward
 
-    def _fuse(self, graph: fx.GraphModule, inputs: Sequence[Any], report: Report) -> Callable[..., Any]:
-        differentiable = needs_gradients(inputs)
-        captured, under_autocast = capture(graph, inputs, differentiable)
-        writes = writes_an_input(captured.graph)
+    def _rewrite_and_lower(
+        self,
+        captured: fx.GraphModule,
+        report: Report,
+        inputs: Callable[[], Sequence[Any]],
+        finish: Callable[[fx.Graph], None] | None = None,
+    ) -> Callable[..., Any]:
         with torch.no_grad(), autocast_disabled():
             try:
                 with fake_tensors():
-                    rewrite(captured, report, self.options.disable, self.grows_caches)
+                    rewrite(captured, report, self.options.disable, self.grows_caches, finish)
+            except NearMiss as miss:
+                raise CannotCapture(str(miss)) from miss
             except Exception as error:  # A fault in a pass must not cost the user their run.
                 log.warning("A pass failed, so this graph runs unfused. Please report this.", exc_info=True)
                 raise CannotCapture(f"a pass failed: {first_line(error)}") from error
             log.debug("rewritten graph:\n%s", captured.graph)
-            compiled = self._lower(captured, inputs, report)
+            return self._lower(captured, inputs(), report)
+
+    def _fuse(self, graph: fx.GraphModule, inputs: Sequence[Any], report: Report) -> Callable[..., Any]:
+        differentiable = needs_gradients(inputs)
+        captured, under_autocast = capture(graph, inputs, differentiable)
+        writes = writes_an_input(captured.graph)
+        compiled = self._rewrite_and_lower(captured, report, lambda: inputs)
         if under_autocast:  # The graph now spells its casts out.
             compiled = _without_autocast(compiled)
         if writes:

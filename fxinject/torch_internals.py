@@ -1,8 +1,7 @@
 """Every use of a private PyTorch name. `tests/test_internals.py` fails clearly when one moves."""
 
 import contextlib
-import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -11,15 +10,22 @@ import torch
 import torch._dynamo.eval_frame as eval_frame
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.exc import TorchDynamoException
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 from torch._guards import TracingContext
 from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
 from torch._inductor.exc import InductorError, OperatorIssue
+from torch.fx.experimental import proxy_tensor
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 OptimizedModule = eval_frame.OptimizedModule
 InductorFailure = InductorError
+DynamoFailure = TorchDynamoException
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
 EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
@@ -93,6 +99,11 @@ def fake_tensors() -> Iterator[None]:
         yield
 
 
+def without_layout_notes() -> contextlib.AbstractContextManager[Any]:
+    """`make_fx` notes each tensor's memory format, which is slow and makes it assume that sizes are not 1."""
+    return mock.patch.object(proxy_tensor, "_extract_tensor_metadata", lambda *args, **kwargs: None)
+
+
 def as_fake(inputs: Sequence[Any]) -> list[Any]:
     """Fake twins of Dynamo's example inputs, with the symbolic sizes that Dynamo gave them."""
     context: Any = TracingContext.get()
@@ -151,6 +162,14 @@ def set_compiled_call(module: torch.nn.Module, call: Callable[..., Any]) -> None
     module._compiled_call_impl = call
 
 
+def hook_identities(model: torch.nn.Module) -> tuple[int, ...]:
+    """Differs after any forward hook has been added or removed."""
+    everywhere = torch.nn.modules.module
+    tables = [everywhere._global_forward_hooks, everywhere._global_forward_pre_hooks]
+    tables += [table for each in model.modules() for table in (each._forward_hooks, each._forward_pre_hooks)]
+    return tuple(number for table in tables for number in table)
+
+
 def original_module(compiled: Any) -> torch.nn.Module:
     return compiled._orig_mod
 
@@ -167,27 +186,47 @@ def _with_settings(converter: Any, settings: dict[str, Any]) -> Callable[..., An
     return convert
 
 
-class WholeGraph(NamedTuple):
-    """One of Dynamo's compiled forms of a function, which has no graph break."""
+def python_side_effects() -> list[tuple[str, str]]:
+    """What the frame being compiled changes: each object's expression, with the attribute if it sets one."""
+    effects = InstructionTranslator.current_tx().output.side_effects
+    found = []
+    for variable in effects._get_modified_vars():
+        if isinstance(variable.mutation_type, AttributeMutationExisting | ValueMutationExisting):
+            stores = effects.store_attr_mutations.get(variable, {"": None})
+            before = getattr(variable, "value", None)
+            for name, new in stores.items():
+                restored = (
+                    new
+                    and new.is_python_constant()
+                    and new.as_python_constant() is getattr(before, name, ...)
+                )
+                found += [] if restored else [(variable.source.name, name)]
+    return found
 
-    code: types.CodeType
-    guards: Any
 
-    def without_guards_on(self, *sources: str) -> "WholeGraph":
-        """Drops the guards on some variables: "G" for all globals, "L['name']" for a local."""
-        return self._replace(guards=self.guards.clone_manager(lambda each: each.get_source() not in sources))
+def conditions_on(symbols: Collection[sympy.Symbol]) -> list[sympy.Basic]:
+    """What the graph being compiled assumes about these sizes."""
+    sizes = TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
+    guards = (sizes.replace(guard.expr) for guard in sizes.guards)
+    ranges = {each: sizes.var_to_range[each] for each in symbols}
+    limits = [each >= ends.lower for each, ends in ranges.items()]
+    limits += [each <= ends.upper for each, ends in ranges.items() if ends.upper.is_Integer]
+    return [*limits, *(each for each in guards if not each.free_symbols.isdisjoint(symbols))]
 
 
-def whole_graph_for(function: Any, variables: dict[str, Any]) -> WholeGraph | None:
-    """What Dynamo would run for a call of `function` with these local variables."""
-    entries = (
-        eval_frame._debug_get_cache_entry_list(function) if eval_frame._stance.stance == "default" else []
+def as_function(conditions: list[sympy.Basic]) -> Callable[[dict[str, int]], bool]:
+    code = compile(
+        " and ".join(f"({PythonPrinter().doprint(each)})" for each in conditions), "<sizes>", "eval"
     )
-    for entry in entries:
-        names = " ".join(entry.code.co_names) if entry.code else ""
-        if "__compiled_fn" in names and "__resume_at" not in names and entry.guard_manager.check(variables):
-            return WholeGraph(entry.code, entry.guard_manager.root)
-    return None
+    return lambda sizes: eval(code, SYMPY_INTERP, sizes)
+
+
+def size_carrier(size: int, varies: bool) -> Tensor:
+    """Brings a size into a frame as its `shape[0]`. If it `varies`, the first trace is already symbolic."""
+    carrier = torch.empty(size, device="meta")
+    if varies:
+        torch._dynamo.maybe_mark_dynamic(carrier, 0)
+    return carrier
 
 
 class CompileCall(NamedTuple):

@@ -1,6 +1,8 @@
 """Runs transformers' `generate` over compiled calls. Every use of its private names is here."""
 
+import contextlib
 import copy
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
@@ -11,31 +13,98 @@ import torch
 from .torch_internals import set_compiled_call
 from .triton_kernels.cache import is_growing
 
-CompiledCalls = Callable[[torch.nn.Module, bool], Callable[..., Any]]
-"""Gives a module's compiled call, knowing whether the model is sure to stay as it is between steps."""
+_LOOPS = ("_sample", "_beam_search")
 
 
-def _may_touch_the_model(argument: Any) -> bool:
-    """Whether an argument brings the caller's code, such as a logits processor, in between steps."""
-    if isinstance(argument, list | tuple):
-        return any(map(_may_touch_the_model, argument))
-    library = type(argument).__module__.partition(".")[0]
-    return inspect.isroutine(argument) or library not in ("builtins", "numpy", "torch", "transformers")
+@dataclasses.dataclass
+class Request:
+    """What `generate` has prepared by the time it starts to decode."""
+
+    model: Any
+    prompt: torch.Tensor
+    processors: Any
+    criteria: Any
+    config: Any
+    streamer: Any
+    arguments: dict[str, Any]
+    """The model's, apart from the tokens."""
+    is_customised: bool
+
+    @property
+    def special_tokens(self) -> tuple[Any, Any]:
+        return self.config._pad_token_tensor, self.config._eos_token_tensor
+
+    @property
+    def has_callers_cache(self) -> bool:
+        return self.config.is_assistant or any(
+            getattr(each, "_is_user_defined", False) for each in self.arguments.values()
+        )
+
+    def prefill(self) -> Any:
+        """Runs the prompt. If transformers' loop follows, it gets this result and does not run it again."""
+        outputs = [self.model._prefill(self.prompt, self.config, self.arguments)]
+
+        def remembered(*args: Any, **kwargs: Any) -> Any:
+            del self.model._prefill
+            return outputs.pop()
+
+        vars(self.model)["_prefill"] = remembered
+        return outputs[0]
+
+    def decoding(self) -> contextlib.AbstractContextManager[None]:
+        """Some versions of transformers switch how experts run."""
+        return getattr(self.model, "_optimize_model_for_decode", contextlib.nullcontext)()
+
+
+def advanced(model: Any, outputs: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """The model's arguments for the step after `outputs`."""
+    return model._update_model_kwargs_for_generation(
+        outputs, dict(arguments), is_encoder_decoder=model.config.is_encoder_decoder
+    )
+
+
+def _deferring(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """One of transformers' loops, which first offers the work to the stand-in's decoder."""
+
+    @functools.wraps(stock)
+    def loop(model: Any, input_ids: torch.Tensor, **given: Any) -> Any:
+        arguments = dict(given)
+        names = ("logits_processor", "stopping_criteria", "generation_config", "streamer", "synced_gpus")
+        processors, criteria, config, streamer, synced = (arguments.pop(name, None) for name in names)
+        has_own_beams = config.num_beams > 1 and (hasattr(model, "_reorder_cache") or config.low_memory)
+        is_customised = synced or has_own_beams or stock.__module__ != "transformers.generation.utils"
+        request = Request(model, input_ids, processors, criteria, config, streamer, arguments, is_customised)
+        try:
+            return model._decode(request, lambda: stock(model, input_ids, **given))
+        finally:
+            vars(model).pop("_prefill", None)
+
+    return loop
+
+
+@functools.cache
+def _with_deferring_loops(kind: type) -> type:
+    """`generate` looks its loops up on the class."""
+    loops = {name: _deferring(getattr(kind, name)) for name in _LOOPS if hasattr(kind, name)}
+    return type(kind.__name__, (kind,), {**loops, "__module__": kind.__module__}) if loops else kind
 
 
 def generate_through(
-    compiled_call: CompiledCalls, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    compiled_call: Callable[[torch.nn.Module], Callable[..., Any]],
+    decode: Callable[[Request, Callable[[], Any]], Any],
+    model: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> Any:
-    undisturbed = not _may_touch_the_model([*args, *kwargs.values()])
-
-    def stand_in_for(module: torch.nn.Module) -> Any:
+    def stand_in_for(module: torch.nn.Module, kind: type | None = None) -> Any:
         """A shallow copy whose call is compiled. The original stays eager, also for other threads."""
-        stand_in = object.__new__(type(module))
+        stand_in = object.__new__(kind or type(module))
         vars(stand_in).update(vars(module))
-        set_compiled_call(stand_in, compiled_call(module, undisturbed))
+        set_compiled_call(stand_in, compiled_call(module))
         return stand_in
 
-    stand_in = stand_in_for(model)
+    stand_in = stand_in_for(model, _with_deferring_loops(type(model)))
+    vars(stand_in)["_decode"] = decode
     # transformers asks for this signature several times a token.
     forward = vars(stand_in)["forward"] = functools.partial(model.forward)
     forward.__signature__ = inspect.signature(model.forward)  # type: ignore[attr-defined]

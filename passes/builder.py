@@ -103,7 +103,7 @@ class Builder:
         x = self.with_rank(x, len(old))
         expanded = list(shape(x))
         reshaped: list[Size] = []
-        for before, after in _matching_runs(old, new):
+        for before, after in matching_runs(old, new):
             if all(same(size, 1) for size in expanded[before]):
                 reshaped += [1] * len(new[after])
             else:
@@ -112,7 +112,7 @@ class Builder:
         return self.reshape(self.expand(x, expanded), reshaped)
 
 
-def _matching_runs(old: Sequence[Size], new: Sequence[Size]) -> list[tuple[slice, slice]]:
+def matching_runs(old: Sequence[Size], new: Sequence[Size]) -> list[tuple[slice, slice]]:
     """Cuts two shapes of one tensor into the shortest runs of axes that hold the same elements."""
     runs, old_start, new_start = [], 0, 0
     for old_end in range(1, len(old)):

@@ -15,6 +15,7 @@ from ..triton_kernels.rotary import rotary
 from .builder import Builder, replace
 from .nodes import (
     CAT,
+    MATMUL,
     PERMUTE,
     VIEWS,
     aten,
@@ -24,6 +25,8 @@ from .nodes import (
     inputs,
     is_tensor,
     keeps_rows,
+    rank,
+    same,
     same_shape,
     shape,
     source,
@@ -166,6 +169,14 @@ def fold_residuals(graph: Graph) -> None:
             result, new_total = _rebuilt(b, node, x=b.rows(terms[0]), residual=b.rows(terms[1]))
             replace(total, b.reshape(new_total, shape(total)))
             replace(_result(node), result)
+
+
+def spell_out_outer_products(graph: Graph) -> None:
+    """A product over one term, as rotary tables have, can then fuse with what follows and needs no cuBLAS."""
+    for node in _calls_of(graph, MATMUL):
+        left, right = inputs(node)
+        if calls(node, MATMUL) and min(rank(left), rank(right)) > 1 and same(shape(left)[-1], 1):
+            replace(node, Builder(node).call(aten.mul.Tensor, left, right))
 
 
 def is_growing_cache(node: Node) -> bool:

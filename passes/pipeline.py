@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from ..report import Miss, Report
 from ..torch_internals import is_erased
@@ -17,8 +17,14 @@ from .nodes import NearMiss
 from .sizes import compute_sizes, inline_sizes
 
 
-def rewrite(module: GraphModule, report: Report, disabled: Collection[str], grow_caches: bool) -> None:
-    """Rewrites a captured graph in place. Needs the graph's fake mode."""
+def rewrite(
+    module: GraphModule,
+    report: Report,
+    disabled: Collection[str],
+    grow_caches: bool,
+    finish: Callable[[Graph], None] | None = None,
+) -> None:
+    """Rewrites a captured graph in place, with `finish` as the last pass. Needs the graph's fake mode."""
     graph = module.graph
 
     def apply(rule: str, anchors: Iterable[Node], fuse: Callable[[Node], str | None]) -> None:
@@ -51,9 +57,12 @@ def rewrite(module: GraphModule, report: Report, disabled: Collection[str], grow
     neighbours.merge_siblings(graph)
     neighbours.fold_norms(graph)
     neighbours.fold_residuals(graph)
+    neighbours.spell_out_outer_products(graph)
 
     clean_up(graph)
     restore_layouts(graph, layouts)
+    if finish:
+        finish(graph)
     compute_sizes(graph)
     graph.lint()
     module.recompile()

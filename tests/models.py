@@ -97,12 +97,17 @@ def generate(model, **arguments):
     return model.generate(**{"max_new_tokens": 12, "min_new_tokens": 12, **arguments})
 
 
-def assert_generates_as_eager(fast, model, **arguments):
+def assert_generates_as_eager(fast, model, on_the_loop=True, **arguments):
     expected = generate(model, **arguments)
     assert torch.equal(generate(fast, **arguments), expected)
     with operators_run() as operators:
         assert torch.equal(generate(fast, **arguments), expected)
-    assert operators["fxinject::attention"] >= 2 * 12
+    assert operators["fxinject::attention"] >= 2
+    assert (
+        operators["fxinject::decode_step"] >= 11
+        if on_the_loop
+        else operators["fxinject::attention"] >= 2 * 12
+    )
     assert not operators["aten::scaled_dot_product_attention"] and not operators["aten::layer_norm"]
 
 

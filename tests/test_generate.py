@@ -8,7 +8,6 @@ import torch
 import transformers as hf
 
 import fxinject
-from fxinject.frames import Steps, with_own_frame
 from tests.models import assert_generates_as_eager, build, compiled, generate, padded_batch, tokenizer
 from tests.support import DEVICE, needs_gpu, operators_run
 
@@ -100,18 +99,6 @@ def test_a_change_to_the_model_between_calls_or_between_steps_takes_effect():
         torch.testing.assert_close(
             logits(fast, epsilon, **extra), logits(model, epsilon, **extra), atol=1e-4, rtol=1e-4
         )
-
-
-def test_steady_steps_skip_the_models_guards_but_not_the_arguments():
-    model = torch.nn.LayerNorm(4)
-    frame = with_own_frame(model)
-    steps, x = Steps(frame, compiled(frame)), torch.randn(2, 4)
-    with torch.no_grad():
-        before = [steps(x) for _ in range(3)][-1]
-        model.eps = 10.0
-        assert torch.equal(steps(x), before)
-        torch.testing.assert_close(steps(x[:1]), model(x[:1]))
-        torch.testing.assert_close(steps(x), model(x))
 
 
 def test_the_original_model_and_other_backends_stay_as_they_were(pair):

@@ -8,11 +8,26 @@ Appending still behaves like `cat`. A storage remembers where its written part e
 that ends there is extended in place. Any other is copied, so no tensor's values ever change.
 """
 
+import contextlib
+import contextvars
+from collections.abc import Iterator
+
 from torch import Tensor
 
 from ..torch_internals import restrided
 
 _LEAST_SPARE_BYTES = 128 * 1024
+_EXPECTED_POSITIONS = contextvars.ContextVar("expected_positions", default=0)
+
+
+@contextlib.contextmanager
+def expecting(positions: int) -> Iterator[None]:
+    """Caches that begin in the block get room for this many more positions."""
+    token = _EXPECTED_POSITIONS.set(positions)
+    try:
+        yield
+    finally:
+        _EXPECTED_POSITIONS.reset(token)
 
 
 def growing_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -46,7 +61,8 @@ def make_room(past: Tensor | None, new: Tensor, grows: bool) -> tuple[Tensor, bo
             storage.written_bytes = end  # type: ignore[attr-defined]
             return restrided(past, shape, strides, 0), True
     end = shape[2] * position_bytes
-    cache = restrided(new.new_empty(_with_spare(end) // new.itemsize), shape, strides, 0)
+    size = end + _EXPECTED_POSITIONS.get() * position_bytes if _EXPECTED_POSITIONS.get() else _with_spare(end)
+    cache = restrided(new.new_empty(size // new.itemsize), shape, strides, 0)
     cache.untyped_storage().written_bytes = end  # type: ignore[attr-defined]
     return cache, past is None
 

@@ -1,0 +1,84 @@
+"""One call's keys and values. The step finds them through a table, so no recording holds on to them."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..passes.stepping import CACHES, PLACE_WIDTH, Role
+from ..torch_internals import restrided
+from ..triton_kernels.cache import growing_strides, is_growing
+from .state import State, layers_of
+
+
+@dataclasses.dataclass
+class _Layer:
+    owner: Any
+    """The layer of transformers' cache."""
+    grows: bool
+    window: int
+    memory: list[Tensor]
+    """Keys and values, as [slots, batch, heads, size]."""
+
+    def slots_for(self, positions: int) -> int:
+        return min(positions, self.window + 1) if self.window else positions
+
+
+def _adopted(cache: Tensor, length: int, slots: int) -> Tensor:
+    """Memory with `slots` slots that holds `cache`, which ends at position `length`."""
+    batch, heads, live, size = cache.shape
+    shape, strides = (slots, batch, heads, size), growing_strides(cache.shape)
+    in_place = (
+        is_growing(cache) and cache.stride() == strides and live == length and not cache.storage_offset()
+    )
+    if in_place and cache.untyped_storage().nbytes() >= slots * strides[2] * cache.itemsize:
+        return restrided(cache, shape, (strides[2], *strides[:2], 1), 0)
+    memory = cache.new_empty(shape)
+    if live == length:
+        memory[:live] = cache.permute(2, 0, 1, 3)
+    else:
+        memory[torch.arange(length - live, length, device=cache.device) % slots] = cache.permute(2, 0, 1, 3)
+    return memory
+
+
+class Caches:
+    def __init__(self, state: State, positions: int) -> None:
+        """Takes the tensors out of the state's cache, with room for `positions` in all."""
+        owners, self.positions, self._layers = layers_of(state.cache), positions, []
+        for item in [item for item in state.items if item.part.role in CACHES][::2]:
+            layer = _Layer(owners[item.path[1]], item.part.role is Role.OWN_CACHE, item.part.window, [])
+            sizes = (state.length - 1, layer.slots_for(positions)) if layer.grows else (state.source,) * 2
+            layer.memory = [_adopted(each, *sizes) for each in (layer.owner.keys, layer.owner.values)]
+            layer.owner.keys = layer.owner.values = None
+            self._layers.append(layer)
+
+    def places(self) -> Tensor:
+        rows = [[*map(Tensor.data_ptr, layer.memory), len(layer.memory[0])] for layer in self._layers]
+        return torch.tensor([row + [0] * (PLACE_WIDTH - 3) for row in rows], device="cpu")
+
+    def grow(self, positions: int) -> None:
+        """One tensor at a time, so that memory barely exceeds the new size. A ring that has wrapped is full."""
+        self.positions = positions
+        for layer in self._layers:
+            for number, old in enumerate(layer.memory):
+                if layer.grows and len(old) < (slots := layer.slots_for(positions)):
+                    layer.memory[number] = old.new_empty((slots, *old.shape[1:]))
+                    layer.memory[number][: len(old)] = old
+
+    def hand_back(self, length: int, origins: Tensor | None) -> None:
+        """Fills transformers' cache as eager would have left it after `length` positions."""
+        while self._layers:
+            layer = self._layers.pop()
+            keys = layer.memory[0]
+            live: Any = slice(None)
+            if layer.grows:
+                first = max(0, length - layer.window) if layer.window else 0
+                live = torch.arange(first, length, device=keys.device) % len(keys)
+                live = live if origins is None else (live[:, None], origins[:, first:length].T)
+            layer.owner.keys, layer.owner.values = (
+                each[live].permute(1, 2, 0, 3).clone(memory_format=torch.contiguous_format)
+                for each in layer.memory
+            )
+            if layer.window:
+                layer.owner.cumulative_length = length

@@ -1,0 +1,90 @@
+"""Takes the place of transformers' own loops, for every call whose result it can reproduce."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from transformers import generation
+
+from ..compiler import Compiler
+from ..search import Unsupported, read_rules
+from ..transformers_internals import Request, advanced
+from ..triton_kernels.cache import expecting
+from .loop import Loop, positions_to_hold
+from .program import Programs
+from .recording import Recordings
+from .state import State
+
+log = logging.getLogger(__name__)
+
+_OUTPUTS = {
+    (False, False): generation.GenerateDecoderOnlyOutput,
+    (False, True): generation.GenerateEncoderDecoderOutput,
+    (True, False): generation.GenerateBeamDecoderOnlyOutput,
+    (True, True): generation.GenerateBeamEncoderDecoderOutput,
+}
+
+
+def _require_ordinary(request: Request) -> None:
+    config, prompt = request.config, request.prompt
+    obstacles = {
+        "attentions or hidden states are asked for": config.output_attentions or config.output_hidden_states,
+        "use_cache is off": not request.arguments.get("use_cache"),
+        "the cache is the caller's": request.has_callers_cache,
+        "the model decodes in a way of its own": request.is_customised,
+        "the prompt is not a batch of token ids": prompt.ndim != 2 or not prompt.numel(),
+        "the device is neither a CUDA GPU nor the CPU": prompt.device.type not in ("cuda", "cpu"),
+    }
+    for reason, applies in obstacles.items():
+        if applies:
+            raise Unsupported(reason)
+
+
+class Decoder:
+    def __init__(self, model: Any, compiler: Compiler, dynamic: bool | None) -> None:
+        self._model, self._programs, self._recordings = (
+            model,
+            Programs(model, compiler, dynamic),
+            Recordings(),
+        )
+
+    def __call__(self, request: Request, stock: Callable[[], Any]) -> Any:
+        """`stock` runs transformers' loop, which goes on from the prefill if that has been done."""
+        prompt, config = request.prompt, request.config
+        try:
+            _require_ordinary(request)
+            rules = read_rules(request.processors, request.criteria, config, *request.special_tokens)
+            if rules.max_length <= prompt.shape[1] + 1:
+                raise Unsupported("there is no step after the prompt")
+            with expecting(positions_to_hold(prompt.shape[1] + 1, rules.max_length) - prompt.shape[1]):
+                outputs = request.prefill()
+            state = State(prompt, request.arguments, advanced(self._model, outputs, request.arguments))
+            with request.decoding():
+                step = self._programs.find(state, beams=rules.kind.beams > 1)
+            keeps_logits = bool(config.return_dict_in_generate and config.output_logits)
+            loop = Loop(self._recordings, step, state, rules, keeps_logits)
+        except Unsupported as reason:
+            log.info("generate() runs in transformers' loop, because %s", reason)
+        else:
+            # A copy, since some models return logits for the whole prompt.
+            logits = outputs.logits[:, -1].contiguous()
+            outputs.logits = None
+            return self._finish(request, loop, state, logits, rules.kind.beams > 1)
+        return stock()
+
+    def _finish(self, request: Request, loop: Loop, state: State, logits: Tensor, beams: bool) -> Any:
+        config = request.config
+        result: dict[str, Any] = loop.run(
+            request.prompt, logits, request.streamer, config.return_dict_in_generate
+        )
+        if request.streamer is not None:
+            request.streamer.end()
+        if not config.return_dict_in_generate:
+            return result["sequences"]
+        if not config.output_scores:
+            result.pop("sequences_scores", None)
+        result |= {"scores": tuple(loop.scores) or None, "logits": tuple(loop.logits) or None}
+        return _OUTPUTS[beams, self._model.config.is_encoder_decoder](
+            **result, **{state.cache_name: state.cache}
+        )

@@ -1,0 +1,247 @@
+"""Turns the graph of one decode step into a graph that serves every step, and so can be replayed.
+
+The traced step takes its state at some length and returns it one position longer. Here each kind of state
+is proved to change only as its role says, and then changes in place, in memory of a fixed capacity.
+"""
+
+import dataclasses
+import enum
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import SymInt
+from torch.fx import Graph, Node
+
+from ..torch_internals import arguments
+from ..triton_kernels.attention import attention
+from ..triton_kernels.attention_step import attention_step
+from ..triton_kernels.linear import linear
+from .builder import Builder, replace
+from .cleanup import clean_up
+from .nodes import (
+    CAT,
+    SLICE,
+    VIEWS,
+    NearMiss,
+    aten,
+    calls,
+    has_tag,
+    inputs,
+    is_pinned,
+    is_random,
+    is_tensor,
+    same,
+    shape,
+    source,
+    value,
+)
+from .padding import Lengths, pad
+from .sizes import data_dependent
+
+
+class Role(enum.Enum):
+    TOKENS = "[batch, length + 1]: the tokens so far and a spare column, which the search fills"
+    GROWING = "[..., length + 1]: as a mask is, with a spare column for the step to fill"
+    SOURCE = "[batch, source, ...]: what an encoder left, which never changes"
+    OWN_CACHE = "[batch, heads, length - 1, size]: keys or values, which the step appends to"
+    SOURCE_CACHE = "[batch, heads, source, size]: keys or values that the step only reads"
+
+
+class Part(NamedTuple):
+    """One tensor of the state. A cache's keys come directly before its values."""
+
+    role: Role
+    window: int = 0
+    """How many past positions a cache keeps; 0 for all."""
+
+
+CACHES = (Role.OWN_CACHE, Role.SOURCE_CACHE)
+PLACE_WIDTH = 4
+"""A cache's row in the table of places: three numbers, padded so that all rows are aligned alike."""
+
+_LIBRARY = torch.library.Library("fxinject", "FRAGMENT")
+_LIBRARY.define("step(Tensor[] before, Tensor[] after, Tensor logits) -> Tensor")
+torch.library.register_fake("fxinject::step", lambda before, after, logits: logits.new_empty(0), lib=_LIBRARY)
+mark_step = torch.ops.fxinject.step.default
+"""Tells a trace which of its tensors are the state. It is never run."""
+
+
+@dataclasses.dataclass
+class Stepping:
+    """The new graph takes the old one's inputs; the parts listed in `used`; the index of the newest token;
+    the source's length; the table of places; and with `beams`, their origins. It returns the logits."""
+
+    parts: Sequence[Part]
+    beams: bool
+    used: list[int] = dataclasses.field(default_factory=list)
+    length: Any = 0
+    source_length: Any = 0
+    has_stable_weights: bool = False
+    _state: list[Node] = dataclasses.field(default_factory=list)
+
+    def expose_state(self, graph: Graph) -> None:
+        """Makes the marked state inputs and outputs, before any rule runs."""
+        (mark,) = graph.find_nodes(op="call_function", target=mark_step)
+        before, after, logits = inputs(mark)
+        self._state = [_add_input(graph, value(node)) for node in before]
+        graph.output_node().args = ((logits, *after),)
+        graph.erase_node(mark)
+        for old, new in zip(before, self._state, strict=True):
+            replace(old, new)
+
+    def __call__(self, graph: Graph) -> None:
+        results: Any = graph.output_node().args[0]
+        logits, *after = results
+        graph.output_node().args = ((logits,),)
+        by_role = {part.role: node for part, node in zip(self.parts, self._state, strict=True)}
+        tokens = value(by_role[Role.TOKENS])
+        self.length = tokens.shape[1] - 1
+        self.source_length = shape(by_role[Role.SOURCE_CACHE])[2] if Role.SOURCE_CACHE in by_role else 0
+        caches = [place for place, part in enumerate(self.parts) if part.role in CACHES][::2]
+        newest, source_length = (_add_input(graph, tokens.new_empty(())) for _ in range(2))
+        places = _add_input(graph, tokens.new_empty((len(caches), PLACE_WIDTH)))
+        origins = _add_input(graph, tokens.new_empty(tokens.shape, dtype=torch.int32)) if self.beams else None
+
+        first = Builder(max(graph.find_nodes(op="placeholder")).next)
+        length = first.call(aten.add.Tensor, newest, 1)
+        for row, place in enumerate(caches):
+            where = first.slice(first.reshape(first.slice(places, 0, row, row + 1), [PLACE_WIDTH]), 0, 0, 3)
+            held, (role, window) = self._state[place : place + 2], self.parts[place]
+            if role is Role.OWN_CACHE:
+                _append_in_place(held, after[place : place + 2], where, newest, origins, window, self.length)
+            else:
+                _read_in_place(held, after[place : place + 2], where, source_length, self.source_length)
+        columns = {}
+        for part, old, new in zip(self.parts, self._state, after, strict=True):
+            if part.role is Role.GROWING:
+                columns[old] = _new_column(old, new, self.length)
+            elif part.role is Role.SOURCE and old is not new:
+                raise NearMiss("it replaces what the encoder left")
+        graph.output_node().args = ((logits, *columns.values()),)
+        # Keeps the scalar alive, since the rules below have yet to use it.
+        length.meta["pinned"] = True
+        clean_up(graph)
+        del length.meta["pinned"]
+        _require_replayable(graph, tokens.device)
+
+        scalars = ((self.length, length), (self.source_length, source_length))
+        pad(graph, Lengths(graph, {size.node.expr: node for size, node in scalars if _is_symbolic(size)}))
+        results = graph.output_node().args[0]
+        last = Builder(graph.output_node())
+        for state, column in zip(columns, results[1:], strict=True):
+            last.call(
+                aten.index_copy_.default,
+                state,
+                -1,
+                last.reshape(last.call(aten.add.Tensor, newest, 1), [1]),
+                column,
+            )
+        graph.output_node().args = (results[:1],)
+        clean_up(graph)
+        self._drop_unused_state(graph)
+        _hoist_what_precedes_the_layers(graph)
+        self.has_stable_weights = all(
+            map(_reads_only_inputs_early, graph.find_nodes(op="call_function", target=linear))
+        )
+
+    def _drop_unused_state(self, graph: Graph) -> None:
+        for place, (part, node) in enumerate(zip(self.parts, self._state, strict=True)):
+            if not node.users:
+                graph.erase_node(node)
+            elif part.role in CACHES:
+                raise NearMiss("it reads a cache outside a fused attention")
+            else:
+                self.used.append(place)
+        self._state = []
+
+
+def _is_symbolic(size: Any) -> bool:
+    return isinstance(size, SymInt) and size.node.expr.is_Symbol
+
+
+def _add_input(graph: Graph, example: torch.Tensor) -> Node:
+    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+        node = graph.placeholder("state")
+    node.target, node.meta["val"] = node.name, example
+    return node
+
+
+def _to_step(node: Node, new: list[Node], *whereabouts: Any) -> None:
+    """`whereabouts` are `attention_step`'s arguments from `place` to `most_keys`."""
+    given = arguments(node)
+    if (
+        given["causal"]
+        or not same(shape(given["q"])[2], 1)
+        or any(not same(shape(each)[2], 1) for each in new)
+    ):
+        raise NearMiss("its attention takes more than one new position")
+    names = ("operands", "score", "zero_empty_rows", "q_tables", "k_tables", "rotary_width", "interleaved")
+    sizes = shape(given["k"])[1], shape(given["v"])[3]
+    (result,) = Builder(node).fused(
+        attention_step, given["q"], new, *map(given.get, names), *whereabouts, *sizes
+    )
+    next(user for user in node.users if user.args[1] == 0).replace_all_uses_with(result)
+
+
+def _append_in_place(held: list[Node], after: list[Node], *whereabouts: Any) -> None:
+    node = after[0].args[0] if after[0].args else None
+    if not (calls(node, attention) and [each.args for each in after] == [(node, 1), (node, 2)]):
+        raise NearMiss("a cache is extended outside a fused attention")
+    assert isinstance(node, Node)
+    if list(arguments(node)["past"]) != held:
+        raise NearMiss("a cache is replaced rather than extended")
+    _to_step(node, inputs(node)[1:3], *whereabouts)
+
+
+def _read_in_place(held: list[Node], after: list[Node], place: Node, seen: Node, most_keys: Any) -> None:
+    if held != after:
+        raise NearMiss("it changes the keys or values of the source")
+    for node in list(held[0].users):
+        given = arguments(node) if calls(node, attention) else {}
+        if given and [given["k"], given["v"]] == held and given["cache"] == "none" and not given["k_tables"]:
+            _to_step(node, [], place, seen, None, 0, most_keys)
+
+
+def _new_column(state: Node, after: Node, length: Any) -> Node:
+    if calls(after, CAT) and len(source(after)) == 2 and inputs(after)[1] == len(shape(state)) - 1:
+        old, new = source(after)
+        is_old = calls(old, SLICE) and source(old) is state and inputs(old)[2] == 0
+        if is_old and same(shape(old)[-1], length) and same(shape(new)[-1], 1):
+            return new
+    raise NearMiss("a mask or a list of positions changes other than by one new column")
+
+
+def _require_replayable(graph: Graph, device: torch.device) -> None:
+    if data_dependent(graph):
+        raise NearMiss("a size in it depends on data")
+    for node in graph.nodes:
+        if is_pinned(node):
+            raise NearMiss("it updates a tensor in place")
+        if is_random(node):
+            raise NearMiss("it draws random numbers")
+        if has_tag(node, torch.Tag.data_dependent_output):
+            raise NearMiss("it reads a value on the host")
+        if is_tensor(node) and node.users and value(node).device != device:
+            raise NearMiss("it uses tensors on more than one device")
+
+
+def _hoist_what_precedes_the_layers(graph: Graph) -> None:
+    """Masks and tables move to the front, so that the fused kernels follow each other directly."""
+    early = set(graph.find_nodes(op="placeholder"))
+    last = max(early)
+    for node in list(graph.nodes):
+        stays = getattr(node.target, "namespace", "") == "fxinject" or node.target is aten.index_copy_.default
+        if node.op in ("call_function", "get_attr") and not stays and early.issuperset(node.all_input_nodes):
+            last.append(node)
+            early.add(last := node)
+
+
+def _reads_only_inputs_early(node: Node) -> bool:
+    """See `chaining.py`."""
+
+    def is_input(each: Node) -> bool:
+        return is_input(source(each)) if calls(each, *VIEWS) else each.op == "placeholder"
+
+    given = arguments(node)
+    return all(map(is_input, filter(None, [*given["weights"], *given["biases"], *given["norm_operands"]])))
