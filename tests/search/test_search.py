@@ -134,8 +134,7 @@ def test_prompt_ids_beyond_the_vocabulary_are_not_penalised():
     model, prompt = scripted(), torch.tensor([[3, 1000, 3]], device=DEVICE)
     arguments = {"repetition_penalty": 2.0, "no_repeat_ngram_size": 2, "max_new_tokens": 1}
     (scores,) = model.generate(prompt, custom_generate=device_loop, **arguments)["scores"]
-    if DEVICE == "cpu":
-        assert (scores != model.logits(prompt, 3)).nonzero().tolist() == [[0, 3]]
+    assert (scores != model.logits(prompt, 3).cpu()).nonzero().tolist() == [[0, 3]]
 
 
 def test_processors_that_the_caller_made_are_read_too():
