@@ -1,6 +1,8 @@
 """The entry point, and how a call of `torch.compile` comes to use the compiler."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import gc
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,8 +12,9 @@ from .compiler import Compiler
 from .frames import with_own_frame
 from .module import CompiledModule
 from .options import parse_options
+from .progress import stage
 from .report import Report, combined, record
-from .torch_internals import CompileCall, OptimizedModule, intercept_compile, original_module
+from .torch_internals import CompileCall, OptimizedModule, dynamo_settings, intercept_compile, original_module
 
 _DYNAMO_SETTINGS = {
     # Past the stock limit of 8, which a few generate() calls reach, new shapes would run unfused.
@@ -23,6 +26,19 @@ _DYNAMO_SETTINGS = {
     "skip_tensor_guards_with_matching_dict_tags": False,
     "use_recursive_dict_tags_for_guards": False,
 }
+
+
+@contextlib.contextmanager
+def _compiling() -> Iterator[None]:
+    # A trace keeps nearly all that it makes, so collecting garbage meanwhile only costs a fifth of its time.
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        with dynamo_settings(_DYNAMO_SETTINGS), stage("tracing the model"):
+            yield
+    finally:
+        if collects:
+            gc.enable()
 
 
 def compile_graph(graph: fx.GraphModule, inputs: Sequence[Any], **arguments: Any) -> Callable[..., Any]:
@@ -37,7 +53,7 @@ def _on_compile(call: CompileCall, target: Any, stock: Callable[[Any], Any]) -> 
         compiler = call.backend
     else:
         return stock(target)
-    call.adopt(compiler, _DYNAMO_SETTINGS, compiler.tally.after_call)
+    call.adopt(compiler, _compiling, compiler.tally.after_call)
     if isinstance(target, OptimizedModule):  # Compiled before, as when a notebook cell runs again.
         target = original_module(target)
     compiled = stock(target)

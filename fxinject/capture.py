@@ -29,18 +29,20 @@ class CannotCapture(Exception):
     """The graph does something that the passes cannot account for."""
 
 
+def require_plain_tensors(inputs: Sequence[Any]) -> None:
+    for each in inputs:
+        is_plain = type(each) in (Tensor, torch.nn.Parameter)
+        if isinstance(each, Tensor) and not (
+            is_plain and each.layout == torch.strided and not each.is_nested
+        ):
+            raise CannotCapture(f"an input is not a plain dense tensor ({type(each).__name__})")
+
+
 def capture(
     graph: fx.GraphModule, inputs: Sequence[Any], differentiable: bool
 ) -> tuple[fx.GraphModule, bool]:
     """An inference graph with the same inputs and outputs, and whether the caller has autocast on."""
     tensors = [each for each in inputs if isinstance(each, Tensor)]
-    for tensor in tensors:
-        if (
-            type(tensor) not in (Tensor, torch.nn.Parameter)
-            or tensor.layout != torch.strided
-            or tensor.is_nested
-        ):
-            raise CannotCapture(f"an input is not a plain dense tensor ({type(tensor).__name__})")
     _check_gradient_modes(graph)
     fakes = as_fake(inputs)
     try:

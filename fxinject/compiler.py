@@ -1,43 +1,34 @@
 """The way of one graph: capture, rewrite, lower."""
 
 import dataclasses
-import hashlib
 import logging
 import warnings
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from .capture import CannotCapture, capture
+from . import store
+from .capture import CannotCapture, capture, require_plain_tensors
 from .gradients import needs_gradients, with_gradients
+from .lowering import building_first, directly, through_inductor
 from .options import Options
+from .passes.cleanup import has_effect
+from .passes.direct import collapse_views, leftover_launches, note_call_forms
 from .passes.mutation import writes_an_input
-from .passes.nodes import NearMiss
+from .passes.nodes import NearMiss, is_fused
 from .passes.pipeline import rewrite
+from .passes.stepping import Stepping
+from .progress import stage
 from .report import Miss, Report, combined, first_line, publish
-from .torch_internals import (
-    InductorFailure,
-    autocast_disabled,
-    compile_with_inductor,
-    fake_tensors,
-    storage_key,
-)
+from .torch_internals import autocast_disabled, fake_tensors, real_tensors, size_assumptions, storage_key
 
 log = logging.getLogger(__name__)
 
-_OPERATOR_SOURCE = b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("triton_kernels/*.py"))))
-_INDUCTOR_SETTINGS = {
-    # Dynamo's guards have checked the inputs' sizes, and the operators take any alignment.
-    "size_asserts": False,
-    "alignment_asserts": False,
-    # What is left is small. Tuning it would pause, and take memory to flush the L2 cache.
-    "triton.autotune_pointwise": False,
-    # Part of Inductor's cache key, which does not otherwise cover how the operators behave or are called.
-    "unsafe_marked_cacheable_functions": {"fxinject": hashlib.sha256(_OPERATOR_SOURCE).hexdigest()},
-}
+_FEW_LAUNCHES = 48
+_BYTES_READ_IN_A_LAUNCH = 5 * 10**6
+"""What a card reads while one tiny kernel of a CUDA graph runs."""
 
 
 class Tally:
@@ -65,59 +56,119 @@ class Tally:
             warnings.warn(f"fxinject {report}\n{advice}", stacklevel=2)
 
 
+@dataclasses.dataclass
+class Facts:
+    """What the passes found out about a graph. It is stored with the graph."""
+
+    report: Report
+    under_autocast: bool
+    writes_an_input: bool
+    stepping: Stepping | None
+    can_run_twice: bool = False
+    for_inductor: bool = False
+
+
+def _tensors(inputs: Sequence[Any]) -> list[Tensor]:
+    return [each for each in inputs if isinstance(each, Tensor)]
+
+
+def weight_bytes(inputs: Sequence[Any]) -> int:
+    return sum(each.nbytes for each in inputs if isinstance(each, torch.nn.Parameter))
+
+
 @dataclasses.dataclass(frozen=True)
 class Compiler:
     """Dynamo reuses a compiled graph for any equal compiler, so all that changes the result is a field."""
 
     options: Options
-    grows_caches: bool = False
-    """Whether caches may be laid out for growth, because no caller sees them that way."""
+    generates: bool = False
+    """Whether it serves `generate`. Caches are then laid out for growth, as no caller sees them that way."""
     tally: Tally = dataclasses.field(default_factory=Tally, compare=False, repr=False)
 
     def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        report = Report()
         try:
-            compiled = self._fuse(graph, inputs, report)
+            compiled, facts = self.fuse(graph, inputs)
         except CannotCapture as obstacle:
             report = Report(missed=[Miss("graph", str(obstacle))])
-            compiled = self._lower(graph, inputs, report)
-        self.tally.add(report)
-        return compiled
-
-    def _lower(self, graph: fx.GraphModule, inputs: Sequence[Any], report: Report) -> Callable[..., Any]:
-        on_cuda = any(isinstance(each, Tensor) and each.is_cuda for each in inputs)
-        wanted = on_cuda if self.options.inductor is None else self.options.inductor
-        return _through_inductor(graph, inputs, report) if wanted else graph.forward
-
-    def _rewrite_and_lower(
-        self,
-        captured: fx.GraphModule,
-        report: Report,
-        inputs: Callable[[], Sequence[Any]],
-        finish: Callable[[fx.Graph], None] | None = None,
-    ) -> Callable[..., Any]:
-        with torch.no_grad(), autocast_disabled():
-            try:
-                with fake_tensors():
-                    rewrite(captured, report, self.options.disable, self.grows_caches, finish)
-            except NearMiss as miss:
-                raise CannotCapture(str(miss)) from miss
-            except Exception as error:  # A fault in a pass must not cost the user their run.
-                log.warning("A pass failed, so this graph runs unfused. Please report this.", exc_info=True)
-                raise CannotCapture(f"a pass failed: {first_line(error)}") from error
-            log.debug("rewritten graph:\n%s", captured.graph)
-            return self._lower(captured, inputs(), report)
-
-    def _fuse(self, graph: fx.GraphModule, inputs: Sequence[Any], report: Report) -> Callable[..., Any]:
-        differentiable = needs_gradients(inputs)
-        captured, under_autocast = capture(graph, inputs, differentiable)
-        writes = writes_an_input(captured.graph)
-        compiled = self._rewrite_and_lower(captured, report, lambda: inputs)
-        if under_autocast:  # The graph now spells its casts out.
+            compiled = (
+                through_inductor(graph, inputs, report) if self._allows_inductor(inputs) else graph.forward
+            )
+            self.tally.add(report)
+            return compiled
+        self.tally.add(facts.report)
+        if facts.under_autocast:  # The graph now spells its casts out.
             compiled = _without_autocast(compiled)
-        if writes:
+        if facts.writes_an_input:
             compiled = _unless_newly_aliased(compiled, graph, inputs)
-        return with_gradients(compiled, graph, inputs) if differentiable else compiled
+        return with_gradients(compiled, graph, inputs) if needs_gradients(inputs) else compiled
+
+    def fuse(
+        self, graph: fx.GraphModule, inputs: Sequence[Any], stepping: Stepping | None = None
+    ) -> tuple[Callable[..., Any], Facts]:
+        require_plain_tensors(inputs)
+        path = store.path_for(graph, inputs, repr(self))
+        if not (rewritten := path and store.load(path)):
+            assumed = size_assumptions()
+            rewritten = self._rewritten(graph, inputs, stepping)
+            if path and size_assumptions() == assumed:  # A later process would lack any new guards.
+                with real_tensors():
+                    store.save(path, *rewritten)
+        module, facts = rewritten
+        if facts.for_inductor:
+            with fake_tensors():
+                examples = [*inputs, *(facts.stepping.added_inputs(inputs) if facts.stepping else ())]
+            with stage("compiling the rest with Inductor"), torch.no_grad(), autocast_disabled():
+                compiled = through_inductor(module, examples, facts.report)
+        else:
+            compiled = directly(module)
+        return building_first(compiled, inputs) if facts.can_run_twice else compiled, facts
+
+    def _allows_inductor(self, inputs: Sequence[Any]) -> bool:
+        on_cuda = any(each.is_cuda for each in _tensors(inputs))
+        return on_cuda if self.options.inductor is None else self.options.inductor
+
+    def _inductor_pays(self, graph: fx.Graph, inputs: Sequence[Any], is_step: bool) -> bool:
+        """It doubles the wait for a first `generate`, and often has only a mask and some tables to fuse."""
+        if not self.generates or self.options.inductor:
+            return True
+        launches = leftover_launches(graph)
+        return (
+            launches * _BYTES_READ_IN_A_LAUNCH > 0.015 * weight_bytes(inputs)
+            if is_step
+            else launches > _FEW_LAUNCHES
+        )
+
+    def _rewritten(
+        self, graph: fx.GraphModule, inputs: Sequence[Any], stepping: Stepping | None
+    ) -> tuple[fx.GraphModule, Facts]:
+        with stage("reading the graph"):
+            module, under_autocast = capture(graph, inputs, needs_gradients(inputs))
+        facts = Facts(Report(), under_autocast, writes_an_input(module.graph), stepping)
+
+        def finish(graph: fx.Graph) -> None:
+            calls = [node for node in graph.nodes if node.op == "call_function"]
+            facts.can_run_twice = any(map(is_fused, calls)) and not any(map(has_effect, calls))
+            if stepping:
+                stepping(graph)
+            facts.for_inductor = self._allows_inductor(inputs) and self._inductor_pays(
+                graph, inputs, bool(stepping)
+            )
+            if not facts.for_inductor:
+                note_call_forms(graph)
+                collapse_views(graph)
+
+        try:
+            with stage("fusing"), torch.no_grad(), autocast_disabled(), fake_tensors():
+                if stepping:
+                    stepping.expose_state(module.graph)
+                rewrite(module, facts.report, self.options.disable, self.generates, finish)
+        except NearMiss as miss:
+            raise CannotCapture(str(miss)) from miss
+        except Exception as error:  # A fault in a pass must not cost the user their run.
+            log.warning("A pass failed, so this graph runs unfused. Please report this.", exc_info=True)
+            raise CannotCapture(f"a pass failed: {first_line(error)}") from error
+        log.debug("rewritten graph:\n%s", module.graph)
+        return module, facts
 
 
 def _without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -140,13 +191,3 @@ def _unless_newly_aliased(
 
     traced = sharing(inputs)
     return lambda *inputs: (fused if sharing(inputs) == traced else graph)(*inputs)
-
-
-def _through_inductor(graph: fx.GraphModule, inputs: Sequence[Any], report: Report) -> Callable[..., Any]:
-    try:
-        return compile_with_inductor(graph, inputs, _INDUCTOR_SETTINGS)
-    except InductorFailure as error:
-        reason = f"Inductor failed, so what no rule matched runs eagerly: {first_line(error)}"
-        report.missed.append(Miss("graph", reason))
-        warnings.warn(f"fxinject: {reason}", stacklevel=2)
-        return graph.forward

@@ -48,7 +48,7 @@ class CompiledModule(OptimizedModule):
         stock.__class__ = _named_like(type(model).__name__)
         forward = torch.compile(with_own_frame(model), backend=compiler, **flags)
         forward.__signature__ = inspect.signature(model.forward)  # type: ignore[attr-defined]
-        generation = _Generation(model, dataclasses.replace(compiler, grows_caches=True), flags)
+        generation = _Generation(model, dataclasses.replace(compiler, generates=True), flags)
         vars(stock).update(forward=forward, _generation=generation)
         return stock
 

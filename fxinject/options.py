@@ -23,7 +23,7 @@ class Options:
             raise ValueError(
                 f"fxinject: option 'disable' takes any of {_listed(RULES)}; got {self.disable!r}"
             )
-        object.__setattr__(self, "disable", frozenset(name.lower() for name in names))
+        object.__setattr__(self, "disable", tuple(sorted({name.lower() for name in names})))
         if not isinstance(self.inductor, bool | None):
             raise ValueError(f"fxinject: option 'inductor' takes True, False or None; got {self.inductor!r}")
 

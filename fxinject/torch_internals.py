@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -16,6 +17,7 @@ from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutatio
 from torch._guards import TracingContext
 from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
 from torch._inductor.exc import InductorError, OperatorIssue
+from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from torch.utils._python_dispatch import _disable_current_modes
@@ -31,13 +33,14 @@ ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
 EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
 autocast_disabled = torch._C._DisableAutocast
 untraced = torch._C.DisableTorchFunction
+dynamo_settings = torch._dynamo.config.patch  # type: ignore[attr-defined]
 real_tensors = _disable_current_modes
 
 # Cheap forms of what each launch does. Inductor's generated code uses the same ones.
 
 _guards: Any = torch._C._dynamo.guards
 profiler_range = torch._C._profiler._RecordFunctionFast
-PROFILER_IS_ON = "torch.autograd.profiler._is_profiler_enabled"
+is_profiling = torch._C._autograd._profiler_enabled
 restrided = _guards._reinterpret_tensor
 empty_strided_on_current_gpu = _guards._empty_strided_cuda
 empty_strided_on_cpu = _guards._empty_strided_cpu
@@ -125,6 +128,25 @@ def storage_key(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+# The disk.
+
+
+def cache_folder() -> Path | None:
+    """Where PyTorch keeps compiled work; None if that is switched off."""
+    return None if torch.compiler.config.force_disable_caches else Path(cache_dir())
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    from torch._inductor.codecache import write_atomic  # Slow to import, and only a first run needs it.
+
+    write_atomic(str(path), data, make_dirs=True)
+
+
+def torch_settings() -> str:
+    """The global state that Dynamo guards on: gradient mode, autocast, default dtype, TF32 and so on."""
+    return _guards.GlobalStateGuard().__getstate__() + str(torch.get_default_device())
+
+
 # Inductor.
 
 
@@ -174,12 +196,12 @@ def original_module(compiled: Any) -> torch.nn.Module:
     return compiled._orig_mod
 
 
-def _with_settings(converter: Any, settings: dict[str, Any]) -> Callable[..., Any]:
-    """Applies Dynamo settings while a frame compiles. That happens under Dynamo's lock, so no other
-    thread or backend sees them, and a call that needs no compile pays nothing."""
+def _within(converter: Any, surroundings: Callable[[], Any]) -> Callable[..., Any]:
+    """Enters a context while a frame compiles. That happens under Dynamo's lock, so no other thread or
+    backend sees its settings, and a call that needs no compile pays nothing."""
 
     def convert(*args: Any, **kwargs: Any) -> Any:
-        with torch._dynamo.config.patch(settings):  # type: ignore[attr-defined]
+        with surroundings():
             return converter(*args, **kwargs)
 
     vars(convert).update(vars(converter), _clone_with_backend=converter._clone_with_backend)
@@ -215,10 +237,16 @@ def conditions_on(symbols: Collection[sympy.Symbol]) -> list[sympy.Basic]:
 
 
 def as_function(conditions: list[sympy.Basic]) -> Callable[[dict[str, int]], bool]:
-    code = compile(
-        " and ".join(f"({PythonPrinter().doprint(each)})" for each in conditions), "<sizes>", "eval"
-    )
-    return lambda sizes: eval(code, SYMPY_INTERP, sizes)
+    """A test of whether sizes, given by their symbols' names, meet all the conditions."""
+    terms = ["True", *(f"({PythonPrinter().doprint(each)})" for each in conditions)]
+    code = compile(" and ".join(terms), "<sizes>", "eval")
+    return lambda sizes: eval(code, dict(SYMPY_INTERP), sizes)
+
+
+def size_assumptions() -> str:
+    """All that the graph being compiled assumes about its sizes so far."""
+    sizes = TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
+    return repr(([guard.expr for guard in sizes.guards], sizes.replacements, sizes.var_to_range))
 
 
 def size_carrier(size: int, varies: bool) -> Tensor:
@@ -247,10 +275,12 @@ class CompileCall(NamedTuple):
     def flags(self) -> dict[str, Any]:
         return {"dynamic": self.wrapper.dynamic, "fullgraph": self.context.fullgraph}
 
-    def adopt(self, backend: Any, settings: dict[str, Any], after_each_call: Callable[[], None]) -> None:
+    def adopt(
+        self, backend: Any, while_compiling: Callable[[], Any], after_each_call: Callable[[], None]
+    ) -> None:
         self.wrapper.compiler_fn, self.wrapper.kwargs = backend, {}
         callback = self.context.callback
-        callback._torchdynamo_orig_backend = _with_settings(callback._torchdynamo_orig_backend, settings)
+        callback._torchdynamo_orig_backend = _within(callback._torchdynamo_orig_backend, while_compiling)
         self.context.enter_exit_hooks.append(lambda: after_each_call)
 
 

@@ -18,7 +18,7 @@ def _key(argument: Any) -> Any:
     return argument if isinstance(argument, Node) else repr(argument)
 
 
-def _has_effect(node: Node) -> bool:
+def has_effect(node: Node) -> bool:
     """Whether running the node matters apart from its result. Other libraries' operators might."""
     if node.op != "call_function":
         return node.op != "get_attr"
@@ -35,7 +35,7 @@ def erase_if_dead(node: Node) -> None:
     pending = [node]
     while pending:
         node = pending.pop()
-        if not is_erased(node) and not node.users and not _has_effect(node):
+        if not is_erased(node) and not node.users and not has_effect(node):
             pending += node.all_input_nodes
             node.graph.erase_node(node)
 
@@ -43,7 +43,7 @@ def erase_if_dead(node: Node) -> None:
 def clean_up(graph: Graph) -> None:
     seen: dict[Any, Node] = {}
     for node in list(graph.nodes):
-        if node.op != "call_function" or _has_effect(node):
+        if node.op != "call_function" or has_effect(node):
             continue
         if calls(node, RESHAPE) and calls(source(node), RESHAPE):
             node.update_arg(0, source(source(node)))

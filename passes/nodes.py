@@ -99,6 +99,10 @@ def calls(node: object, *targets: Any) -> bool:
     return isinstance(node, Node) and node.target in targets and not is_pinned(node)
 
 
+def is_fused(node: object) -> bool:
+    return isinstance(node, Node) and getattr(node.target, "namespace", None) == "fxinject"
+
+
 def is_widening(node: Node) -> bool:
     """Whether the node is a cast that loses nothing."""
     return calls(node, CAST) and dtype(node) == torch.float32 and dtype(source(node)) in KERNEL_DTYPES

@@ -21,6 +21,10 @@ def _plain(size: Any) -> Any:
     return int(size.node.expr) if isinstance(size, SymInt) and size.node.expr.is_number else size
 
 
+def size_text(size: Any) -> str:
+    return str(size.node.expr if isinstance(size, SymInt) else size)
+
+
 def _symbols(node: Node) -> set[Any]:
     sized = (each for each in results(node) if isinstance(each, Tensor | SymInt))
     return {symbol for each in sized for symbol in free_symbols(each)}

@@ -28,6 +28,7 @@ from .nodes import (
     calls,
     has_tag,
     inputs,
+    is_fused,
     is_pinned,
     is_random,
     is_tensor,
@@ -37,7 +38,7 @@ from .nodes import (
     value,
 )
 from .padding import Lengths, pad
-from .sizes import data_dependent
+from .sizes import data_dependent, size_text
 
 
 class Role(enum.Enum):
@@ -75,9 +76,11 @@ class Stepping:
     parts: Sequence[Part]
     beams: bool
     used: list[int] = dataclasses.field(default_factory=list)
-    length: Any = 0
-    source_length: Any = 0
+    length: str = ""
+    source_length: str = ""
+    """The names of the symbols for these two, or their values if the trace has fixed them."""
     has_stable_weights: bool = False
+    _added: list[tuple[list[str], torch.dtype, torch.device]] = dataclasses.field(default_factory=list)
     _state: list[Node] = dataclasses.field(default_factory=list)
 
     def expose_state(self, graph: Graph) -> None:
@@ -96,8 +99,9 @@ class Stepping:
         graph.output_node().args = ((logits,),)
         by_role = {part.role: node for part, node in zip(self.parts, self._state, strict=True)}
         tokens = value(by_role[Role.TOKENS])
-        self.length = tokens.shape[1] - 1
-        self.source_length = shape(by_role[Role.SOURCE_CACHE])[2] if Role.SOURCE_CACHE in by_role else 0
+        length_size = tokens.shape[1] - 1
+        source_size = shape(by_role[Role.SOURCE_CACHE])[2] if Role.SOURCE_CACHE in by_role else 0
+        self.length, self.source_length = size_text(length_size), size_text(source_size)
         caches = [place for place, part in enumerate(self.parts) if part.role in CACHES][::2]
         newest, source_length = (_add_input(graph, tokens.new_empty(())) for _ in range(2))
         places = _add_input(graph, tokens.new_empty((len(caches), PLACE_WIDTH)))
@@ -109,13 +113,13 @@ class Stepping:
             where = first.slice(first.reshape(first.slice(places, 0, row, row + 1), [PLACE_WIDTH]), 0, 0, 3)
             held, (role, window) = self._state[place : place + 2], self.parts[place]
             if role is Role.OWN_CACHE:
-                _append_in_place(held, after[place : place + 2], where, newest, origins, window, self.length)
+                _append_in_place(held, after[place : place + 2], where, newest, origins, window, length_size)
             else:
-                _read_in_place(held, after[place : place + 2], where, source_length, self.source_length)
+                _read_in_place(held, after[place : place + 2], where, source_length, source_size)
         columns = {}
         for part, old, new in zip(self.parts, self._state, after, strict=True):
             if part.role is Role.GROWING:
-                columns[old] = _new_column(old, new, self.length)
+                columns[old] = _new_column(old, new, length_size)
             elif part.role is Role.SOURCE and old is not new:
                 raise NearMiss("it replaces what the encoder left")
         graph.output_node().args = ((logits, *columns.values()),)
@@ -125,7 +129,7 @@ class Stepping:
         del length.meta["pinned"]
         _require_replayable(graph, tokens.device)
 
-        scalars = ((self.length, length), (self.source_length, source_length))
+        scalars = ((length_size, length), (source_size, source_length))
         pad(graph, Lengths(graph, {size.node.expr: node for size, node in scalars if _is_symbolic(size)}))
         results = graph.output_node().args[0]
         last = Builder(graph.output_node())
@@ -140,10 +144,20 @@ class Stepping:
         graph.output_node().args = (results[:1],)
         clean_up(graph)
         self._drop_unused_state(graph)
+        added = map(value, graph.find_nodes(op="placeholder")[-len(self.used) - 3 - self.beams :])
+        self._added = [([*map(size_text, each.shape)], each.dtype, each.device) for each in added]
         _hoist_what_precedes_the_layers(graph)
         self.has_stable_weights = all(
             map(_reads_only_inputs_early, graph.find_nodes(op="call_function", target=linear))
         )
+
+    def added_inputs(self, old_inputs: Sequence[Any]) -> list[torch.Tensor]:
+        """Examples of them, for a graph that has come from the store. Needs the graph's fake mode."""
+        symbols = {size_text(each): each for each in old_inputs if isinstance(each, SymInt)}
+        return [
+            torch.empty([eval(size, {}, symbols) for size in sizes], dtype=dtype, device=device)
+            for sizes, dtype, device in self._added
+        ]
 
     def _drop_unused_state(self, graph: Graph) -> None:
         for place, (part, node) in enumerate(zip(self.parts, self._state, strict=True)):
@@ -231,7 +245,7 @@ def _hoist_what_precedes_the_layers(graph: Graph) -> None:
     early = set(graph.find_nodes(op="placeholder"))
     last = max(early)
     for node in list(graph.nodes):
-        stays = getattr(node.target, "namespace", "") == "fxinject" or node.target is aten.index_copy_.default
+        stays = is_fused(node) or node.target is aten.index_copy_.default
         if node.op in ("call_function", "get_attr") and not stays and early.issuperset(node.all_input_nodes):
             last.append(node)
             early.add(last := node)

@@ -22,6 +22,12 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def nothing_stored(monkeypatch):
+    """A graph from an earlier test or run would keep the passes from running."""
+    monkeypatch.setattr("fxinject.store.cache_folder", lambda: None)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def interpreter_loops_over_run_time_bounds():
     """Triton 3.6's interpreter calls `int` on a one-element array, which NumPy 2.4 refuses."""

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fxinject.backend import _DYNAMO_SETTINGS
-from fxinject.compiler import _INDUCTOR_SETTINGS
+from fxinject.lowering import INDUCTOR_SETTINGS
 from fxinject.triton_kernels.card import dot_precision
 
 
@@ -25,7 +25,7 @@ from fxinject.triton_kernels.card import dot_precision
         "torch.nn:Module._compiled_call_impl",
         "transformers:GenerationMixin._valid_auto_compile_criteria",
         *(f"torch._dynamo.config:{name}" for name in _DYNAMO_SETTINGS),
-        *(f"torch._inductor.config:{name}" for name in _INDUCTOR_SETTINGS),
+        *(f"torch._inductor.config:{name}" for name in INDUCTOR_SETTINGS),
     ],
 )
 def test_a_name_is_where_it_was(name):

@@ -1,4 +1,4 @@
-"""How Inductor's generated code calls an operator.
+"""How compiled code calls an operator.
 
 The dispatcher costs more host time than a launch does, and so does finding the launch's replay (see
 `runner.py`). So the code calls a `CallSite`, which remembers the replay that served that line last.
@@ -12,9 +12,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
-from ..torch_internals import PROFILER_IS_ON, profiler_range
+from ..torch_internals import is_profiling, profiler_range
+from .chaining import mode
 
 
 class _Witness(threading.local):
@@ -30,13 +31,13 @@ def _are(left: Sequence[Any], right: Sequence[Any]) -> bool:
 
 
 class CallSite:
-    def __init__(self, label: str, function: Callable[..., Any]) -> None:
+    def __init__(self, label: str, function: Callable[..., Any], learns: bool = True) -> None:
         self.replay: Callable[..., Any] | None = None
-        self._label, self._function, self._learns = label, function, True
+        self._label, self._function, self._learns = label, function, learns
 
     def call(self, *args: Any) -> Any:
         with profiler_range(self._label):
-            return self._learn(args) if self._learns else self._function(*args)
+            return self._learn(args) if self._learns and not mode.chained else self._function(*args)
 
     def _learn(self, args: tuple[Any, ...]) -> Any:
         """Keeps the replay if it did all of the call's work: not if, say, a cache was grown around it."""
@@ -55,9 +56,34 @@ class CallSite:
         self.replay = seen[0][0] if self._learns else None
         return results
 
+    def quick(self) -> Callable[..., Any] | None:
+        """The replay to try first. A profile needs the label, and chained launches have their own."""
+        return None if is_profiling() or mode.chained else self.replay
+
+
+def flat_call(site: CallSite, args: Sequence[Any]) -> tuple[Callable[..., Any], tuple[fx.Node, ...]]:
+    """A call in a graph as a function of its nodes alone, with the nodes to pass."""
+    nodes: list[fx.Node] = []
+    template = fx.map_arg(args, lambda node: nodes.append(node) or ...)  # type: ignore[func-returns-value]
+
+    def call(*given: Any) -> Any:
+        if (replay := site.quick()) and (results := replay(*given)):
+            return results
+        take = iter(given).__next__
+        return site.call(
+            *[
+                [take() if each is ... else each for each in argument]
+                if isinstance(argument, list)
+                else (take() if argument is ... else argument)
+                for argument in template
+            ]
+        )
+
+    return call, tuple(nodes)
+
 
 def call_source(sites: str, holds_tensors: list[bool], result: str, arguments: list[str]) -> list[str]:
-    """The lines that make a call. `sites` is an expression for a `defaultdict` of `CallSite`s."""
+    """Inductor's lines for a call. `sites` is an expression for a `defaultdict` of `CallSite`s."""
     tensors, settings = [], [result]
     for argument, is_tensor in zip(arguments, holds_tensors, strict=True):
         parsed = ast.parse(argument, mode="eval").body
@@ -66,5 +92,5 @@ def call_source(sites: str, holds_tensors: list[bool], result: str, arguments: l
         settings.append(str([each == "None" for each in items]) if is_tensor else argument)
     # A replay checks its tensors but not the settings, so only lines with equal settings may share a site.
     key = hashlib.sha256(repr(settings).encode()).hexdigest()[:16]
-    replay = f"(replay := site.replay) and not {PROFILER_IS_ON} and replay({', '.join(tensors)})"
+    replay = f"(replay := site.quick()) and replay({', '.join(tensors)})"
     return [f"site = {sites}[{key!r}]", f"{result} = ({replay}) or site.call({', '.join(arguments)})"]

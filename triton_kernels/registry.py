@@ -13,6 +13,11 @@ from .call_site import CallSite, call_source
 
 # The plain library interface: `custom_op` would double the host time of each call.
 _LIBRARY = torch.library.Library("fxinject", "DEF")
+_NEW_SITES: dict[Any, Callable[[], CallSite]] = {}
+
+
+def new_site(operator: Any) -> CallSite:
+    return _NEW_SITES[operator]()
 
 
 def define_operator(schema: str, reference: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -33,7 +38,9 @@ def define_operator(schema: str, reference: Callable[..., Any], fake: Callable[.
         return launch(*args) if args[0].is_cuda else reference(*args)
 
     overloads = getattr(torch.ops.fxinject, name)
-    overloads.sites = defaultdict(lambda: CallSite(f"fxinject::{name}", direct))
+    # A replay checks tensors only, so it cannot serve an operator that also takes a size.
+    _NEW_SITES[overloads.default] = lambda: CallSite(f"fxinject::{name}", direct, "SymInt" not in schema)
+    overloads.sites = defaultdict(_NEW_SITES[overloads.default])
     holds_tensors = ["Tensor" in each for each in parameter_types(overloads.default)]
     write = functools.partial(call_source, f"torch.ops.fxinject.{name}.sites", holds_tensors)
     write_calls_in_inductor(overloads.default, write)

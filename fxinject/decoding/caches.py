@@ -58,7 +58,7 @@ class Caches:
         return torch.tensor([row + [0] * (PLACE_WIDTH - 3) for row in rows], device="cpu")
 
     def grow(self, positions: int) -> None:
-        """One tensor at a time, so that memory barely exceeds the new size. A ring that has wrapped is full."""
+        """One tensor at a time, to keep the peak low. A ring that has wrapped has its full size."""
         self.positions = positions
         for layer in self._layers:
             for number, old in enumerate(layer.memory):

@@ -41,7 +41,7 @@ class Loop:
         wider = _capacity_for(source)
         self._source_capacity = wider if source and step.longest(lengths, wider) >= self._limit else source
         self._stream = torch.cuda.current_stream(state.device) if state.device.type == "cuda" else None
-        # Steps past the end are wasted, so only short ones are queued deep enough to ride out the host's pauses.
+        # A deep queue rides out the host's pauses, but wastes steps at the end, so only short ones get it.
         self._ahead = 0 if not self._stream else 1 if step.program.weight_bytes > _LARGE_MODEL_BYTES else 3
         self._keeps_logits = keeps_logits
         self.scores: list[Tensor] = []

@@ -1,18 +1,21 @@
 """Compiles the decode step, and lets Dynamo's guards pick the right one once for each `generate`."""
 
+import bisect
 import dataclasses
 import functools
 import logging
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import sympy
 import torch
-from torch import SymInt, Tensor, fx
+from torch import SymInt, fx
 
-from ..capture import CannotCapture, capture
-from ..compiler import Compiler
+from ..capture import CannotCapture
+from ..compiler import Compiler, weight_bytes
 from ..frames import with_own_frame
-from ..passes.nodes import value
+from ..passes.sizes import size_text
 from ..passes.stepping import Part, Stepping
 from ..report import Miss, Report, first_line
 from ..search import Unsupported
@@ -31,19 +34,16 @@ log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(eq=False)
 class Program:
-    """A step that runs at any capacity. `stepping.py` lists its inputs."""
+    """A step that runs at any capacity."""
 
     run: Callable[..., Any]
-    used: list[int]
-    has_stable_weights: bool
+    stepping: Stepping
     weight_bytes: int
     symbols: dict[int, str]
     """The names of the inputs that are sizes, by their place."""
-    length: str | int
-    source: str | int
-    """The symbols that stand for these two, or their values if the trace fixed them."""
-    holds: Callable[[dict[str, int]], bool] | None
-    """Whether what the trace assumed about the two is true of some sizes."""
+    bounds: Callable[[dict[str, int]], bool]
+    others: Callable[[dict[str, int]], bool] | None
+    """What the trace assumed about the length and the source: linear inequalities, and all else."""
 
 
 class Step(NamedTuple):
@@ -52,25 +52,34 @@ class Step(NamedTuple):
     program: Program
     inputs: tuple[Any, ...]
 
+    def _sizes(self, length: int, source: int) -> dict[str, int]:
+        given = {name: self.inputs[place] for place, name in self.program.symbols.items()}
+        return given | {self.program.stepping.length: length, self.program.stepping.source_length: source}
+
     def inputs_at(self, length: int, source: int) -> list[Any]:
-        changed = {self.program.length: length, self.program.source: source}
-        return [
-            changed.get(self.program.symbols.get(place, ""), each) for place, each in enumerate(self.inputs)
-        ]
+        inputs, sizes = list(self.inputs), self._sizes(length, source)
+        for place, name in self.program.symbols.items():
+            inputs[place] = sizes[name]
+        return inputs
 
     def longest(self, lengths: range, source: int) -> int:
         """The last of `lengths` up to which the program is right; less than the first if there is none."""
         program = self.program
-        if isinstance(program.source, int) and program.source != source:
-            return 0
-        if isinstance(program.length, int):
-            lengths = lengths[: lengths.start == program.length]
-        if program.holds:
-            sizes = {name: self.inputs[place] for place, name in program.symbols.items()}
-            for length in lengths:
-                if not program.holds({**sizes, str(program.length): length, str(program.source): source}):
-                    return length - 1
-        return lengths.stop - 1
+
+        def holds(conditions: Callable[[dict[str, int]], bool], length: int) -> bool:
+            traced = ((program.stepping.length, length), (program.stepping.source_length, source))
+            is_as_traced = all(int(name) == size for name, size in traced if name.isdigit())
+            return is_as_traced and conditions(self._sizes(length, source))
+
+        if not holds(program.bounds, lengths.start):
+            return lengths.start - 1
+        lengths = lengths[
+            : bisect.bisect(lengths, False, key=lambda length: not holds(program.bounds, length))
+        ]
+        failures = (
+            (length for length in lengths if not holds(program.others, length)) if program.others else ()
+        )
+        return next(iter(failures), lengths.stop) - 1
 
 
 class _Found(Exception):
@@ -81,9 +90,11 @@ def _leave_with(outcome: Program | str, *inputs: Any) -> None:
     raise _Found(outcome, inputs)
 
 
-def _name(size: Any) -> str | int:
-    expression = size.node.expr if isinstance(size, SymInt) else size
-    return str(expression) if getattr(expression, "free_symbols", None) else int(expression)
+def _is_linear_bound(condition: Any) -> bool:
+    if not isinstance(condition, sympy.Le | sympy.Lt | sympy.Ge | sympy.Gt):
+        return False
+    difference = condition.lhs - condition.rhs
+    return bool(difference.is_polynomial()) and sympy.total_degree(difference) <= 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,47 +103,37 @@ class _StepCompiler(Compiler):
     beams: bool = False
 
     def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        report = Report()
         try:
-            outcome: Program | str = self._program(graph, inputs, report)
+            outcome: Program | str = self._program(graph, inputs)
         except CannotCapture as obstacle:
             outcome = f"the decode step cannot be replayed: {obstacle}"
-            report = Report(missed=[Miss("loop", outcome)])
-        self.tally.add(report)
+            self.tally.add(Report(missed=[Miss("loop", str(outcome))]))
         return functools.partial(_leave_with, outcome)
 
-    def _program(self, graph: fx.GraphModule, inputs: Sequence[Any], report: Report) -> Program:
+    def _program(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Program:
         for changed, attribute in python_side_effects():
             if not (changed.startswith("L['args'][0]") and attribute in CHANGED_BY_A_STEP):
                 raise CannotCapture(
                     f"it changes a Python object, as a hook might: {changed} {attribute}".strip()
                 )
-        captured, _ = capture(graph, inputs, differentiable=False)
-        stepping = Stepping(self.parts, self.beams)
-        stepping.expose_state(captured.graph)
-
-        def examples() -> list[Any]:
-            added = captured.graph.find_nodes(op="placeholder")[len(inputs) :]
-            return [*inputs, *map(value, added)]
-
-        run = self._rewrite_and_lower(captured, report, examples, stepping)
-        symbols = {place: str(_name(each)) for place, each in enumerate(inputs) if isinstance(each, SymInt)}
-        sizes = [size for size in (stepping.length, stepping.source_length) if isinstance(_name(size), str)]
-        conditions = conditions_on([size.node.expr for size in sizes])
-        needed = {str(symbol) for each in conditions for symbol in each.free_symbols} | set(map(_name, sizes))
-        if not needed <= set(symbols.values()):
-            raise CannotCapture("it ties the length to another size")
-        report.fused["loop"] += 1
-        return Program(
-            run,
-            stepping.used,
-            stepping.has_stable_weights,
-            sum(each.nbytes for each in inputs if isinstance(each, Tensor)),
-            symbols,
-            _name(stepping.length),
-            _name(stepping.source_length),
-            as_function(conditions) if conditions else None,
+        run, facts = self.fuse(graph, inputs, Stepping(self.parts, self.beams))
+        stepping, sizes = (
+            facts.stepping,
+            {place: each for place, each in enumerate(inputs) if isinstance(each, SymInt)},
         )
+        assert stepping
+        symbols = {place: size_text(each) for place, each in sizes.items()}
+        padded = {name for name in (stepping.length, stepping.source_length) if not name.isdigit()}
+        conditions = conditions_on([each.node.expr for each in sizes.values() if size_text(each) in padded])
+        if not padded.union(str(name) for each in conditions for name in each.free_symbols) <= {
+            *symbols.values()
+        }:
+            raise CannotCapture("it ties the length to another size")
+        bounds = [each for each in conditions if _is_linear_bound(each)]
+        others = [each for each in conditions if each not in bounds]
+        self.tally.add(Report(facts.report.fused + Counter(loop=1), facts.report.missed))
+        checks = as_function(bounds), as_function(others) if others else None
+        return Program(run, stepping, weight_bytes(inputs), symbols, *checks)
 
 
 class Programs:

@@ -24,7 +24,7 @@ _MOST_ROWS_KEPT = 256
 
 
 class Recording:
-    """Serves steps up to `capacity` tokens. It holds neither weights nor caches, so that both can be freed."""
+    """Serves steps up to `capacity` tokens. It holds neither weights nor caches, so both can be freed."""
 
     def __init__(
         self, step: Step, state: State, kind: Kind, vocabulary: int, capacity: int, source_capacity: int
@@ -36,7 +36,7 @@ class Recording:
         self.search = make_search(kind, state.batch, capacity + 1, vocabulary, state.device)
         self.logits: Tensor | None = None
         sizes: dict[Any, int] = {"batch": state.batch, "room": capacity + 1, "source": source_capacity}
-        used = {place: state.items[place] for place in step.program.used}
+        used = {place: state.items[place] for place in step.program.stepping.used}
         self.parts = {
             place: zeros(*(sizes.get(size, size) for size in item.shape), dtype=item.dtype)
             for place, item in used.items()
@@ -57,7 +57,7 @@ class Recording:
             self.source_length.fill_(source_length)
 
     def _work(self, inputs: list[Any]) -> None:
-        with chained_launches(self._program.has_stable_weights), autocast_disabled():
+        with chained_launches(self._program.stepping.has_stable_weights), autocast_disabled():
             (logits,) = self._program.run(*inputs, *self._own_inputs)
             if self.logits is not None:
                 self.logits.copy_(logits)

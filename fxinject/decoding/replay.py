@@ -37,7 +37,7 @@ def _spare_generator(device: torch.device) -> Iterator[None]:
 
 
 def record(work: Callable[[], None], device: torch.device) -> torch.cuda.CUDAGraph:
-    """A graph of `work` for the current stream. `work` must have run before, and keep no tensor that it makes."""
+    """A graph of `work` for the current stream. It must have run before, and keep no new tensor."""
     # `torch.cuda.graph` would wait for the device and empty the allocator's cache first.
     lane, graph = _lane(torch.cuda.current_stream(device)), torch.cuda.CUDAGraph()
     with _CAPTURING, torch.cuda.stream(lane.capture_stream):

@@ -1,0 +1,64 @@
+"""Makes a rewritten graph callable: through Inductor, or as it stands."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor, fx
+
+from .passes.nodes import is_fused
+from .progress import stage
+from .report import Miss, Report, first_line
+from .store import SOURCE_HASH
+from .torch_internals import InductorFailure, compile_with_inductor
+from .triton_kernels.call_site import CallSite, flat_call
+from .triton_kernels.registry import new_site
+
+INDUCTOR_SETTINGS = {
+    # Dynamo's guards have checked the inputs' sizes, and the operators take any alignment.
+    "size_asserts": False,
+    "alignment_asserts": False,
+    # What is left is small. Tuning it would pause, and take memory to flush the L2 cache.
+    "triton.autotune_pointwise": False,
+    # Part of Inductor's cache key, which does not otherwise cover how the operators behave or are called.
+    "unsafe_marked_cacheable_functions": {"fxinject": SOURCE_HASH},
+}
+
+
+def through_inductor(graph: fx.GraphModule, inputs: Sequence[Any], report: Report) -> Callable[..., Any]:
+    try:
+        return compile_with_inductor(graph, inputs, INDUCTOR_SETTINGS)
+    except InductorFailure as error:
+        reason = f"Inductor failed, so what no rule matched runs eagerly: {first_line(error)}"
+        report.missed.append(Miss("graph", reason))
+        warnings.warn(f"fxinject: {reason}", stacklevel=2)
+        return graph.forward
+
+
+def directly(module: fx.GraphModule) -> Callable[..., Any]:
+    """For a graph that `passes/direct.py` has prepared. Its fused operators skip the dispatcher."""
+    sites: dict[str, CallSite] = {}
+    for node in filter(is_fused, module.graph.nodes):
+        site = sites.get(node.meta["form"]) or sites.setdefault(node.meta["form"], new_site(node.target))
+        node.target, node.args = flat_call(site, node.args)
+    module.recompile()
+    return module.forward
+
+
+def building_first(function: Callable[..., Any], inputs: Sequence[Any]) -> Callable[..., Any]:
+    """Precedes the first call with a dry run, which builds all of its kernels at once."""
+    if not any(isinstance(each, Tensor) and each.is_cuda for each in inputs):
+        return function
+    is_built = False
+
+    def call(*inputs: Any) -> Any:
+        nonlocal is_built
+        if not is_built:
+            from .triton_kernels.runner import only_building
+
+            with stage("building kernels"), only_building():
+                function(*inputs)
+            is_built = True
+        return function(*inputs)
+
+    return call
