@@ -28,6 +28,7 @@ from .nodes import (
     CAT,
     EXPAND,
     FULL,
+    LINEAR,
     MATMUL,
     PERMUTE,
     RESHAPE,
@@ -71,8 +72,6 @@ class Lengths:
         """The real value of a size: a node if it varies, and otherwise the size itself."""
         if not self.vary(size):
             return size
-        if not isinstance(size, SymInt):
-            raise NearMiss("it computes a fraction or a condition from the length")
         return self._computed(b, size.node.expr)
 
     def _computed(self, b: Builder, expression: Any) -> Any:
@@ -124,7 +123,8 @@ def _elementwise(b: Builder, lengths: Lengths, node: Node) -> Node | None:
     if not any(map(lengths.vary, inputs(node))):
         return None
     target: Any = getattr(packet(node), "Tensor", node.target)
-    return b.call(target, *(lengths.on_device(b, each) for each in node.args), **node.kwargs)
+    args, kwargs = map_aggregate((node.args, node.kwargs), lambda each: lengths.on_device(b, each))
+    return b.call(target, *args, **kwargs)
 
 
 def _full(b: Builder, lengths: Lengths, node: Node) -> Node | None:
@@ -237,7 +237,7 @@ _RULES: dict[Any, Callable[[Builder, Lengths, Node], Node | None]] = {
             aten.masked_fill.Tensor,
             aten.floor_divide.default,
         ),
-        _along_rows: (MATMUL, linear, norm, rotary),
+        _along_rows: (MATMUL, LINEAR, linear, norm, rotary),
         _full: (FULL,),
         _arange: (aten.arange.default,),
         _reshape: (RESHAPE,),
@@ -270,6 +270,8 @@ def _grows_steadily(size: SymInt, lengths: Lengths) -> bool:
 
 def pad(graph: Graph, lengths: Lengths) -> None:
     for node in list(graph.nodes):
+        if node.users and lengths.vary(value(node)):  # Whole sizes stand in arguments, not in nodes.
+            raise NearMiss("it computes a fraction or a condition from the length")
         if not is_operator(node.target) or is_erased(node) or not any(map(lengths.vary, _sizes_around(node))):
             continue
         rule = (

@@ -1,3 +1,4 @@
+import importlib
 import os
 
 import pytest
@@ -6,6 +7,8 @@ from hypothesis import HealthCheck, Phase, settings
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is first imported.
+    # Inductor's C++ for a vectorised bounds check does not compile in PyTorch 2.11.
+    importlib.import_module("torch._inductor.config").assert_indirect_indexing = False
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

@@ -20,7 +20,7 @@ def assert_pipeline_as_eager(model, **arguments):
     assert texts(fast) == expected
     with operators_run() as operators:
         texts(fast)
-    assert operators["fxinject::attention"] == 2 * 8
+    assert (operators["fxinject::attention"], operators["fxinject::decode_step"]) == (2, 7)
 
 
 def assert_logits_near_eager(fast, model, **arguments):
@@ -35,7 +35,7 @@ def assert_logits_near_eager(fast, model, **arguments):
     torch.testing.assert_close(*logits, atol=0.03, rtol=0.01)
     with operators_run() as operators:
         generate(fast, **arguments)
-    assert operators["fxinject::attention"] == 2 * 12
+    assert (operators["fxinject::attention"], operators["fxinject::decode_step"]) == (2, 11)
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,9 @@ def test_bloom_generates_without_a_cache():
     model = build("bloom")
     fast = compiled(model)
     for do_sample in (False, True):
-        assert_generates_as_eager(fast, model, **padded_batch(), use_cache=False, do_sample=do_sample)
+        assert_generates_as_eager(
+            fast, model, on_the_loop=False, **padded_batch(), use_cache=False, do_sample=do_sample
+        )
 
 
 def test_bart_returns_ten_sequences_from_beams_and_its_encoder_is_fused():
@@ -67,7 +69,7 @@ def test_bart_returns_ten_sequences_from_beams_and_its_encoder_is_fused():
     assert_generates_as_eager(fast, model, **arguments)
     with operators_run() as operators:
         generate(fast, **arguments)
-    assert operators["fxinject::attention"] == 2 + 4 * 12
+    assert (operators["fxinject::attention"], operators["fxinject::decode_step"]) == (2 + 4, 11)
 
 
 def test_gpt_neo_samples_ten_sequences_in_a_pipeline():

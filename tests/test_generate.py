@@ -117,7 +117,7 @@ def test_the_original_model_and_other_backends_stay_as_they_were(pair):
 def test_compiling_in_place():
     model = build("gpt2")
     model.compile(backend="fxinject")
-    assert_generates_as_eager(model, build("gpt2"), **padded_batch())
+    assert_generates_as_eager(model, build("gpt2"), on_the_loop=False, **padded_batch())
 
 
 def test_transformers_compile_config():
@@ -143,9 +143,7 @@ def test_a_classification_pipeline_runs_fused_and_logs_no_error(caplog):
     assert "not supported" not in caplog.text
 
 
-def test_what_is_left_goes_through_inductor(monkeypatch):
-    # Inductor's C++ for a vectorised bounds check does not compile in PyTorch 2.11.
-    monkeypatch.setattr(torch._inductor.config, "assert_indirect_indexing", DEVICE == "cuda")
+def test_what_is_left_goes_through_inductor():
     model = build("mistral")
     fast = compiled(model, options={"inductor": True})
     with fxinject.record() as reports:

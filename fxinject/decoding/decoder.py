@@ -48,33 +48,44 @@ class Decoder:
             Programs(model, compiler, dynamic),
             Recordings(),
         )
+        self.batch_sizes: set[int] = set()
 
     def __call__(self, request: Request, stock: Callable[[], Any]) -> Any:
         """`stock` runs transformers' loop, which goes on from the prefill if that has been done."""
-        prompt, config = request.prompt, request.config
         try:
-            _require_ordinary(request)
-            rules = read_rules(request.processors, request.criteria, config, *request.special_tokens)
-            if rules.max_length <= prompt.shape[1] + 1:
-                raise Unsupported("there is no step after the prompt")
-            with expecting(positions_to_hold(prompt.shape[1] + 1, rules.max_length) - prompt.shape[1]):
-                outputs = request.prefill()
-            state = State(prompt, request.arguments, advanced(self._model, outputs, request.arguments))
-            with request.decoding():
-                step = self._programs.find(state, beams=rules.kind.beams > 1)
-            keeps_logits = bool(config.return_dict_in_generate and config.output_logits)
-            loop = Loop(self._recordings, step, state, rules, keeps_logits)
+            loop, logits = self.prepare(request)
         except Unsupported as reason:
             log.info("generate() runs in transformers' loop, because %s", reason)
         else:
-            # A copy, since some models return logits for the whole prompt.
-            logits = outputs.logits[:, -1].contiguous()
-            outputs.logits = None
-            return self._finish(request, loop, state, logits, rules.kind.beams > 1)
+            self.batch_sizes.add(len(request.prompt))
+            return self._finish(request, loop, logits)
         return stock()
 
-    def _finish(self, request: Request, loop: Loop, state: State, logits: Tensor, beams: bool) -> Any:
-        config = request.config
+    def prepare(self, request: Request) -> tuple[Loop, Tensor]:
+        """Runs the prompt and finds the step. Returns the logits for the first new token too."""
+        prompt, config = request.prompt, request.config
+        _require_ordinary(request)
+        rules = read_rules(request.processors, request.criteria, config, *request.special_tokens)
+        if rules.max_length <= prompt.shape[1] + 1:
+            raise Unsupported("there is no step after the prompt")
+        with expecting(positions_to_hold(prompt.shape[1] + 1, rules.max_length) - prompt.shape[1]):
+            outputs = request.prefill()
+        state = State(prompt, request.arguments, advanced(self._model, outputs, request.arguments))
+        with request.decoding():
+            step = self._programs.find(state, beams=rules.kind.beams > 1)
+        loop = Loop(
+            self._recordings,
+            step,
+            state,
+            rules,
+            bool(config.return_dict_in_generate and config.output_logits),
+        )
+        # Some models return logits for the whole prompt, which need not stay in memory.
+        logits, outputs.logits = outputs.logits[:, -1].clone(), None
+        return loop, logits
+
+    def _finish(self, request: Request, loop: Loop, logits: Tensor) -> Any:
+        config, state = request.config, loop.state
         result: dict[str, Any] = loop.run(
             request.prompt, logits, request.streamer, config.return_dict_in_generate
         )
@@ -85,6 +96,6 @@ class Decoder:
         if not config.output_scores:
             result.pop("sequences_scores", None)
         result |= {"scores": tuple(loop.scores) or None, "logits": tuple(loop.logits) or None}
-        return _OUTPUTS[beams, self._model.config.is_encoder_decoder](
+        return _OUTPUTS[config.num_beams > 1, self._model.config.is_encoder_decoder](
             **result, **{state.cache_name: state.cache}
         )

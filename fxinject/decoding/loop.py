@@ -14,6 +14,7 @@ from .recording import Recording, Recordings
 from .state import State
 
 _LEAST_CAPACITY = 256
+_LEAST_SPARE_POSITIONS = 128
 _LARGE_MODEL_BYTES = 4 * 10**9
 
 
@@ -23,7 +24,7 @@ def _capacity_for(length: int) -> int:
 
 def positions_to_hold(length: int, max_length: int) -> int:
     """Caches grow by a share, which keeps the cost of growing linear and memory near an exact fit."""
-    return min(max_length - 1, length + max(128, length // 32))
+    return min(max_length - 1, length + max(_LEAST_SPARE_POSITIONS, length // 32))
 
 
 class Loop:
@@ -32,7 +33,7 @@ class Loop:
     def __init__(
         self, recordings: Recordings, step: Step, state: State, rules: Rules, keeps_logits: bool
     ) -> None:
-        self._recordings, self._step, self._state, self._rules = recordings, step, state, rules
+        self._recordings, self._step, self.state, self._rules = recordings, step, state, rules
         last, source = rules.max_length - 1, state.source
         lengths = range(state.length, _capacity_for(last) + 1)
         self._limit = step.longest(lengths, source)
@@ -54,17 +55,17 @@ class Loop:
         # Dynamo's guards have checked all about the weights except where they lie.
         addresses = [each.data_ptr() if isinstance(each, Tensor) else each for each in self._inputs]
         modes = (self._stream, torch.is_inference_mode_enabled(), self._keeps_logits)
-        self._key = (self._step.program, self._rules.kind, self._state.batch, sizes, modes, addresses)
+        self._key = (self._step.program, self._rules.kind, self.state.batch, sizes, modes, addresses)
         recording = self._recordings.take(self._key)
         if not recording:
-            recording = Recording(self._step, self._state, self._rules.kind, *sizes)
+            recording = Recording(self._step, self.state, self._rules.kind, *sizes)
             recording.logits = torch.empty_like(recording.search.scores) if self._keeps_logits else None
         return recording
 
     def _outgrown(self, smaller: Recording, length: int, caches: Caches) -> Recording:
         key, larger = self._key, self._borrow(length, smaller.search.scores.shape[1])
         larger.search.continue_from(smaller.search)
-        larger.load(smaller.parts, self._state.source)
+        larger.load(smaller.parts, self.state.source)
         larger.places.copy_(caches.places())
         self._recordings.give_back(key, smaller)
         return larger
@@ -79,7 +80,7 @@ class Loop:
 
     def run(self, prompt: Tensor, logits: Tensor, streamer: Any, keeps_cache: bool) -> dict[str, Tensor]:
         """Decodes from the prompt's last `logits` on. If that fails, its recording is not used again."""
-        with torch.cuda.device(self._state.device) if self._stream else contextlib.nullcontext():
+        with torch.cuda.device(self.state.device) if self._stream else contextlib.nullcontext():
             try:
                 return self._run(prompt, logits, streamer, keeps_cache)
             except BaseException:
@@ -88,14 +89,14 @@ class Loop:
                 raise
 
     def _run(self, prompt: Tensor, logits: Tensor, streamer: Any, keeps_cache: bool) -> dict[str, Tensor]:
-        length, max_length = self._state.length, self._rules.max_length
+        length, max_length = self.state.length, self._rules.max_length
         recording = self._borrow(length, logits.shape[1])
         recording.search.start(self._rules, prompt)
         recording.search.prepare()
         recording.search.choose(logits)
         pending = deque([(length, self._queued(recording, logits))])
-        caches = Caches(self._state, positions_to_hold(length, max_length))
-        recording.load(self._state.tensors, self._state.source)
+        caches = Caches(self.state, positions_to_hold(length, max_length))
+        recording.load(self.state.tensors, self.state.source)
         recording.places.copy_(caches.places(), non_blocking=True)
 
         while True:
