@@ -1,146 +1,115 @@
-"""Times `generate()` under eager, Inductor and fxinject, side by side: `python -m benchmarks`."""
+"""Times `generate()` under eager, Inductor and fxinject, side by side."""
 
 import argparse
-import itertools
-import os
 import sys
-import time
+import tempfile
 from importlib.metadata import version
-from multiprocessing.connection import Connection
-from typing import Any
+from pathlib import Path
 
-import torch
-import torch.multiprocessing
-import transformers as hf
-
-from .measure import CONTENDERS, Result, Workload, serve
-from .models import SHAPES, build, bytes_read_per_token
-
-_COLUMNS = (
-    "Model | Runs on | ms/token | vs eager | GPU ms/token | Of read ceiling | Launches/token | Launches/layer"
-    " | Peak GB | vs eager | First call, s | Logit error"
-)
+from .cases import BEAM_PEERS, CASES, LARGE, OURS, PEERS, SMALL, Trial, Workload, trials_of
+from .processes import start_fork_server
+from .shapes import SHAPES
+from .startup import Startup
 
 
-def _arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--models", nargs="+", type=str.lower, choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--against", nargs="*", choices=CONTENDERS[1:-1], default=CONTENDERS[1:-1])
-    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
-    for name, default in {"batch": 1, "prompt": 128, "tokens": 128, "repeats": 3}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument(
-        "--together", type=int, default=1, help="how many models compile at once, and share the GPU"
+def _options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description=__doc__,
+        epilog="cases:\n" + "\n".join(f"  {name:10}{meaning}" for name, meaning in CASES.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--patience", type=float, default=1800, help="seconds allowed for compiling")
-    return parser.parse_args()
+    add = parser.add_argument
+    add("--cases", nargs="+", choices=CASES, default=["generate"], metavar="CASE")
+    add("--models", nargs="+", type=str.lower, choices=SHAPES, help="run only these")
+    add("--against", nargs="*", choices=PEERS, default=PEERS[1:], help="with none named, fxinject runs alone")
+    add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    add("--batch", type=int, default=1)
+    add("--prompt", type=int, help="128 unless --tiny")
+    add("--tokens", type=int, help="128 unless --tiny")
+    add("--repeats", type=int, default=3)
+    add("--together", type=int, default=1, help="how many models compile at once, and share the GPU")
+    add("--patience", type=float, default=1800, help="seconds allowed for compiling")
+    add("--profile", choices=["all", OURS, "none"], default="all", help="whose GPU time to measure")
+    add("--kernels", action="store_true", help="print fxinject's longest kernels and idle gaps")
+    add("--overlap", action="store_true", help="in the startup case, let the peer compile at the same time")
+    add("--tiny", action="store_true", help="shrink everything, to try the program out; needs no GPU")
+    options = parser.parse_args()
+    options.prompt, options.tokens = (
+        n or (8 if options.tiny else 128) for n in (options.prompt, options.tokens)
+    )
+    return options
 
 
 def _read_ceiling() -> float:
     """Bytes a second that the card reads when summing 4 GB."""
+    import torch
     from triton.testing import do_bench
 
     data = torch.randn(2**30, device="cuda")
     return data.nbytes / do_bench(data.sum, return_mode="median") * 1e3
 
 
-def _reply(pipe: Connection, deadline: float) -> Any:
-    """A worker's next message; None if it has died or is late."""
-    try:
-        return pipe.recv() if pipe.poll(max(0, deadline - time.monotonic())) else None
-    except EOFError:
-        return None
+def _run(options: argparse.Namespace, startup: Startup | None, lock: Path) -> bool:
+    """Returns whether everything ran and agreed with eager."""
+    import torch
 
+    from .bench import be_quiet
+    from .models import DEVICE, build
+    from .report import report
+    from .schedule import Result, Round, note, start_method
 
-def _measure(
-    models: dict[str, Any], contenders: list[str], workload: Workload, patience: float
-) -> dict[tuple[str, str], Result]:
-    """Compiles everything at once, then times one thing at a time. Leaves out whatever fails."""
-    context = torch.multiprocessing.get_context("spawn")
-    gpu, workers, results = context.RLock(), {}, {}
-    deadline = time.monotonic() + patience
-    for name, contender in itertools.product(models, contenders):
-        ours, theirs = context.Pipe()
-        process = context.Process(target=serve, args=(contender, workload, gpu, theirs))
-        process.start()
-        theirs.close()  # So that a worker that dies ends the wait for it.
-        workers[name, contender] = process, ours
-    try:
-        for (name, _), (_, pipe) in workers.items():
-            pipe.send(models[name])  # The weights are shared, not copied.
-        warm = {}
-        for key, (process, ours) in workers.items():
-            if _reply(ours, deadline):
-                warm[key] = ours
-            else:
-                process.kill()
-            print("warm:" if key in warm else "failed:", *key, file=sys.stderr, flush=True)
-        for key, pipe in warm.items():
-            pipe.send(True)
-            if result := _reply(pipe, time.monotonic() + patience):
-                results[key] = result
-            print("timed:", *key, result, file=sys.stderr, flush=True)
-        return results
-    finally:
-        for process, _ in workers.values():
-            process.kill()
+    if DEVICE != "cuda" and not options.tiny:
+        sys.exit("The benchmarks need a CUDA GPU, or --tiny.")
+    be_quiet()
+    card, ceiling = (torch.cuda.get_device_name(), _read_ceiling()) if DEVICE == "cuda" else ("CPU", 1e11)
+    versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "triton", "transformers"))
+    print(f"{card}, read ceiling {ceiling / 1e12:.3f} TB/s; {versions}; {options.dtype}", flush=True)
 
-
-def _agrees(result: Result, eager: Result) -> bool:
-    """Eager's own figure, cached against uncached, shows how much is rounding."""
-    return result.logit_error <= 2 * eager.logit_error + 0.01
-
-
-def _row(name: str, contender: str, result: Result, eager: Result, floor_ms: float) -> str:
-    cells = (
-        *(
-            name,
-            contender,
-            f"{result.wall_ms:.2f}",
-            f"{eager.wall_ms / result.wall_ms:.2f}x",
-            f"{result.gpu_ms:.2f}",
-        ),
-        *(f"{floor_ms / result.wall_ms:.0%}", f"{result.launches:.0f}", f"{result.layer_launches or ''}"),
-        *(f"{result.peak_bytes / 1e9:.2f}", f"{result.peak_bytes / eager.peak_bytes - 1:+.1%}"),
-        *(
-            f"{result.first_call_s:.0f}",
-            f"{result.logit_error:.3f}" + " DISAGREES" * (not _agrees(result, eager)),
-        ),
+    base, dtype = Workload(options.batch, options.prompt, options.tokens), getattr(torch, options.dtype)
+    cases = {
+        case: trials_of(case, base, options.against, options.models, options.tiny) for case in options.cases
+    }
+    trials = list(dict.fromkeys(trial for each in cases.values() for trial in each))
+    names = list(dict.fromkeys([trial.model for trial in trials] + [SMALL] * ("churn" in cases)))
+    method = start_method(torch.zeros(1, device=DEVICE)) if names else ""
+    results: dict[Trial, Result] = {}
+    is_good = True
+    for first in range(0, len(names), options.together):
+        torch.cuda.empty_cache()
+        models = {name: build(name, dtype, options.tiny) for name in names[first : first + options.together]}
+        torch.cuda.empty_cache()
+        note("built", *models)
+        done = Round(models, [trial for trial in trials if trial.model in models], options)
+        done.run(method, str(lock), churns="churn" in cases and SMALL in models)
+        results |= done.results
+        is_good &= done.churned
+        del models, done
+    for case, own in cases.items():
+        if own:
+            print(*report(case, own, results, ceiling), sep="\n", flush=True)
+    if startup:
+        is_good &= startup.measure(build(LARGE, dtype, options.tiny), base, options.overlap, options.patience)
+    # Not every way of compiling beam search works, which is no fault of the run.
+    needed = [trial for trial in trials if trial.contender not in BEAM_PEERS[1:]]
+    return (
+        is_good
+        and all(trial in results for trial in needed)
+        and all(each.agrees for each in results.values())
     )
-    return f"| {' | '.join(cells)} |"
 
 
 def main() -> int:
-    arguments = _arguments()
-    if not torch.cuda.is_available():
-        sys.exit("The benchmarks need a CUDA GPU.")
-    hf.logging.set_verbosity_error()
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # The processes are the parallelism.
-    workload = Workload(arguments.batch, arguments.prompt, arguments.tokens, arguments.repeats)
-    contenders, ceiling = ["eager", *arguments.against, "fxinject"], _read_ceiling()
-    rows, agreed = [], True
-    for start in range(0, len(arguments.models), arguments.together):
-        names = arguments.models[start : start + arguments.together]
-        models = {name: build(name, getattr(torch, arguments.dtype), "cuda") for name in names}
-        torch.cuda.empty_cache()
-        results = _measure(models, contenders, workload, arguments.patience)
-        for name in names:
-            floor_ms, eager = 1e3 * bytes_read_per_token(models[name]) / ceiling, results.get((name, "eager"))
-            for contender in contenders:
-                result = results.get((name, contender))
-                failed = f"| {name} | {contender} | failed |"
-                rows.append(_row(name, contender, result, eager, floor_ms) if result and eager else failed)
-                agreed &= bool(result and eager and _agrees(result, eager))
-        del models
-
-    versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "triton", "transformers"))
-    print(f"{torch.cuda.get_device_name()}, read ceiling {ceiling / 1e12:.2f} TB/s; {versions}")
-    print(
-        f"{arguments.dtype}, {workload}\n\n| {_COLUMNS} |\n|{'---|' * (_COLUMNS.count('|') + 1)}",
-        *rows,
-        sep="\n",
-    )
-    return 0 if agreed else 1
+    options = _options()
+    start_fork_server()
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        (lock := Path(folder, "gpu.lock")).touch()
+        startup = Startup(Path(folder), bool(options.against)) if "startup" in options.cases else None
+        try:
+            return 0 if _run(options, startup, lock) else 1
+        finally:
+            for worker in startup.workers.values() if startup else ():
+                worker.stop()
 
 
 if __name__ == "__main__":

@@ -1,72 +1,74 @@
-"""The shapes of well-known models, built with random weights so that nothing is downloaded."""
+"""Builds models with random weights, so that nothing is downloaded, and counts the bytes that they read."""
 
+from collections import Counter
 from typing import Any
 
 import torch
 import transformers as hf
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import Whitespace
 
-_LLAMA_3 = {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8, "rope_theta": 500000.0}
-SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
-    "gpt2": ("gpt2", {}),
-    "bart-large": ("bart", {}),
-    "llama-3.2-1b": (
-        "llama",
-        {
-            **_LLAMA_3,
-            "hidden_size": 2048,
-            "intermediate_size": 8192,
-            "num_hidden_layers": 16,
-            "tie_word_embeddings": True,
-        },
-    ),
-    "opt-1.3b": (
-        "opt",
-        {"hidden_size": 2048, "ffn_dim": 8192, "num_hidden_layers": 24, "num_attention_heads": 32},
-    ),
-    "bloom-1.7b": ("bloom", {"hidden_size": 2048, "n_layer": 24, "n_head": 16}),
-    "gpt-neo-2.7b": (
-        "gpt_neo",
-        {
-            "hidden_size": 2560,
-            "num_layers": 32,
-            "num_heads": 20,
-            "attention_types": [[["global", "local"], 16]],
-        },
-    ),
-    "gpt-j-6b": ("gptj", {}),
-    "llama-3-8b": (
-        "llama",
-        {**_LLAMA_3, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
-    ),
-}
+from .cases import Workload
+from .shapes import SHAPES, TINY
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def build(name: str, dtype: torch.dtype, device: str) -> Any:
+def build(name: str, dtype: torch.dtype, is_tiny: bool) -> Any:
     model_type, settings = SHAPES[name]
+    if is_tiny:
+        known = vars(hf.AutoConfig.for_model(model_type))
+        settings = settings | {setting: size for setting, size in TINY.items() if setting in known}
     config = hf.AutoConfig.for_model(model_type, **settings)
     auto = hf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else hf.AutoModelForCausalLM
     torch.manual_seed(0)
-    with torch.device(device):
+    with torch.device(DEVICE):
+        auto = hf.AutoModelForSpeechSeq2Seq if model_type == "whisper" else auto
         return auto.from_config(config, dtype=dtype).eval()
+
+
+def tokenizer_for(model: Any) -> Any:
+    """Token 17 is the word "w17"."""
+    words = Tokenizer(WordLevel({f"w{number}": number for number in range(model.config.vocab_size)}, "w3"))
+    words.pre_tokenizer = Whitespace()
+    names = ["input_ids", "attention_mask"]
+    return hf.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", model_input_names=names)
+
+
+def inputs_for(model: Any, workload: Workload) -> dict[str, torch.Tensor]:
+    """With padding, the rows' lengths fall evenly from the whole prompt to half of it."""
+    batch, prompt, seeded = workload.batch, workload.prompt, torch.Generator().manual_seed(0)
+    if model.main_input_name == "input_features":
+        shape = (batch, model.config.num_mel_bins, 2 * model.config.max_source_positions)
+        return {"input_features": torch.randn(shape, generator=seeded).to(DEVICE, model.dtype)}
+    padding = torch.linspace(0, prompt // 2 * workload.is_padded, batch).long()
+    mask = (torch.arange(prompt) >= padding[:, None]).long()
+    ids = torch.randint(10, 1000, (batch, prompt), generator=seeded) * mask
+    return {"input_ids": ids.to(DEVICE), "attention_mask": mask.to(DEVICE)}
 
 
 def resident_bytes(model: torch.nn.Module) -> int:
     return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
 
 
-def bytes_read_per_token(model: Any) -> int:
+def weight_bytes_per_token(model: Any) -> int:
     """The weights of the layers that a decode step calls. An embedding table is only looked up."""
-    called: list[torch.nn.Module] = []
+    calls: Counter[torch.nn.Module] = Counter()
     hooks = [
-        module.register_forward_hook(lambda module, *_: called.append(module)) for module in model.modules()
+        each.register_forward_hook(lambda module, *_: calls.update([module])) for each in model.modules()
     ]
-    ids = torch.full((1, 2), 5, device=model.device)
     model.generate(
-        ids, attention_mask=torch.ones_like(ids), min_new_tokens=2, max_new_tokens=2, pad_token_id=0
+        **inputs_for(model, Workload(prompt=2)), min_new_tokens=2, max_new_tokens=2, pad_token_id=0
     )
     for hook in hooks:
         hook.remove()
-    every_step = {
-        module for module in called if called.count(module) > 1 and not isinstance(module, torch.nn.Embedding)
-    }
-    return sum(parameter.nbytes for module in every_step for parameter in module.parameters(recurse=False))
+    read = [each for each, count in calls.items() if count > 1 and not isinstance(each, torch.nn.Embedding)]
+    return sum(parameter.nbytes for module in read for parameter in module.parameters(recurse=False))
+
+
+def cache_bytes_per_token(model: Any, workload: Workload) -> float:
+    """The keys and values that the mean timed step reads. For Llama, whose layers see every position."""
+    config, positions = model.config, workload.prompt + (workload.discount + workload.tokens) / 2
+    width = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    return workload.batch * positions * width * model.dtype.itemsize

@@ -1,0 +1,89 @@
+"""What is measured: each case is a list of trials."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from .shapes import TUNED, UNTUNED
+
+OURS = "fxinject"
+PEERS = ("eager", "inductor", "inductor-tuned")
+# transformers never compiles beam search by itself.
+BEAM_PEERS = ("eager", "compiled-forward", "compiled-forward-static")
+SMALL, LARGE = "llama-3.2-1b", "llama-3-8b"
+
+CASES = {
+    "generate": "eight models, at batch 1 unless --batch says otherwise",
+    "padded": "a left-padded batch of 16",
+    "sampling": "top-k with top-p, and a streamer, beside greedy search",
+    "beams": "BART with 4 beams",
+    "long": "decoding alone, after a prompt of 16,384 tokens",
+    "untuned": "models that no kernel was tuned on, also through pipeline()",
+    "batches": "fxinject alone at batch 4 and 64",
+    "churn": "200 calls of random batch and length",
+    "startup": "the first call with empty caches, and in a second process",
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    batch: int = 1
+    prompt: int = 128
+    tokens: int = 128
+    beams: int = 1
+    is_padded: bool = False
+    manner: str = "greedy"
+    """Or "sampling", "streamer" or "pipeline"."""
+    discount: int = 0
+    """If set, a call for this many tokens is subtracted, which takes the prefill out."""
+
+    def __str__(self) -> str:
+        manner = f"{self.beams} beams" if self.beams > 1 else self.manner
+        notes = ", padded" * self.is_padded + ", decode only" * bool(self.discount)
+        return f"{self.batch} x ({self.prompt} + {self.tokens}), {manner}{notes}"
+
+
+class Trial(NamedTuple):
+    model: str
+    workload: Workload
+    contender: str
+
+    @property
+    def process(self) -> tuple[str, Workload, str]:
+        """Trials share a process only if their shapes are equal: a second shape makes Inductor's dynamic."""
+        return self.model, replace(self.workload, manner=""), self.contender
+
+    def __str__(self) -> str:
+        return f"{self.model}, {self.workload}, {self.contender}"
+
+
+def trials_of(
+    case: str, base: Workload, peers: Sequence[str], chosen: Sequence[str] | None, is_tiny: bool
+) -> list[Trial]:
+    """`chosen` names the models of the first case, and limits those of the others."""
+
+    def trials(models: Sequence[str], workloads: list[Workload], against: Sequence[str] = ()) -> list[Trial]:
+        wanted = [model for model in models if not chosen or model in chosen]
+        return [Trial(model, each, by) for model in wanted for each in workloads for by in (*against, OURS)]
+
+    def manners(*names: str) -> list[Workload]:
+        return [replace(base, manner=name) for name in names]
+
+    match case:
+        case "generate":
+            return trials(chosen or list(TUNED), [base], peers)
+        case "padded":
+            return trials([SMALL, LARGE], [replace(base, batch=16, is_padded=True)], peers)
+        case "sampling":
+            return trials([SMALL], manners("greedy", "sampling", "streamer"))
+        case "beams":
+            return trials(["bart-large"], [replace(base, beams=4)], BEAM_PEERS if peers else ())
+        case "long":
+            prompt = 64 if is_tiny else 16384
+            return trials([LARGE], [replace(base, prompt=prompt, tokens=base.tokens + 16, discount=16)])
+        case "untuned":
+            for_text = [name for name in UNTUNED if "whisper" not in name]
+            return trials(list(UNTUNED), [base], peers) + trials(for_text, manners("pipeline"), peers)
+        case "batches":
+            return trials([SMALL, LARGE], [replace(base, batch=batch) for batch in (4, 64)])
+    return []
