@@ -57,7 +57,7 @@ def reference(
         _filter(scores, now)
         chances = scores.softmax(1)
         if chances.isnan().any():
-            return end(FAILED | position)
+            return end(FAILED + position + 1)
         best = (chances / noise).argmax(1)
     tokens[:, position] = chosen = best.where(finished == 0, now.pad)
     board[1:].view(BOARD_STEPS, -1)[position % BOARD_STEPS] = chosen

@@ -94,7 +94,7 @@ def fxinject_append(
         tl.store(flags, is_finished.to(tl.int64), writes)
     worst = tl.max(status)
     ends = (worst != 1) | (position + 1 >= max_length)
-    end += tl.where(worst == 2, position + _FAILED, position + 1)
+    end += tl.where(worst == 2, position + _FAILED, position) + 1
     tl.store(field(state, "end"), end, is_live & ends)
     tl.store(board, end, is_live & ends)
     tl.store(field(state, "newest"), position, is_live & ~ends)

@@ -86,6 +86,7 @@ class Search(abc.ABC):
 
     def host_tokens(self, position: int) -> Tensor:
         """The tokens at one of the latest positions, whose step must have finished. Not for beams."""
+        self._raise_if_failed(position + 1)
         return self._board[1:].view(BOARD_STEPS, -1)[position % BOARD_STEPS].clone()
 
     def continue_from(self, smaller: Self) -> None:
@@ -100,11 +101,14 @@ class Search(abc.ABC):
     def _progress(self) -> list[Tensor]:
         """The device buffers that carry over from step to step."""
 
-    def _final_length(self) -> int:
-        if self._outcome() & FAILED:
+    def _raise_if_failed(self, length: int) -> None:
+        if self._outcome() == FAILED + length:
             raise RuntimeError("cannot sample: a row's probabilities contain inf or nan, or are all zero")
+
+    def _final_length(self) -> int:
         if (length := self.ended_at()) is None:
             raise RuntimeError("the search has not ended")
+        self._raise_if_failed(length)
         return length
 
     @abc.abstractmethod

@@ -146,7 +146,7 @@ def test_a_row_without_a_distribution_ends_the_search(filters, poison):
     ours = buffers(logits, **filters)
     expected = run_both(logits, ours, samples=True)
     assert torch.equal(ours["state"][:FIELDS].cpu(), expected["state"][:FIELDS])
-    assert ours["board"][0] == CALL + FAILED + 3
+    assert ours["board"][0] == CALL + FAILED + 4
     assert 0 <= ours["tokens"].min() <= ours["tokens"].max() < 2048
 
 

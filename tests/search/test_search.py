@@ -130,6 +130,19 @@ def test_logits_that_are_not_finite(poison):
             model.generate(PROMPT.to(DEVICE), do_sample=True, custom_generate=device_loop, **filters)
 
 
+def test_a_step_that_cannot_sample_ends_the_search_and_yields_no_token():
+    rules = read_rules([], [hf.MaxLengthCriteria(9)], hf.GenerationConfig(do_sample=True), None, None)
+    search = make_search(rules.kind, 2, 16, 23, DEVICE)
+    search.start(rules, PROMPT.to(DEVICE))
+    for logit in (0.0, math.nan):
+        search.prepare()
+        search.choose(torch.full((2, 23), logit, device=DEVICE))
+    assert (search.tokens[:, 3].tolist(), search.ended_at()) == (search.host_tokens(3).tolist(), 5)
+    for read in (search.result, lambda: search.host_tokens(4)):
+        with pytest.raises(RuntimeError, match="cannot sample"):
+            read()
+
+
 def test_prompt_ids_beyond_the_vocabulary_are_not_penalised():
     model, prompt = scripted(), torch.tensor([[3, 1000, 3]], device=DEVICE)
     arguments = {"repetition_penalty": 2.0, "no_repeat_ngram_size": 2, "max_new_tokens": 1}
