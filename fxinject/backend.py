@@ -10,11 +10,18 @@ from torch import fx
 
 from .compiler import Compiler
 from .frames import with_own_frame
-from .module import CompiledModule
+from .module import CompiledModule, take_over_generate
 from .options import parse_options
 from .progress import stage
 from .report import Report, combined, record
-from .torch_internals import CompileCall, OptimizedModule, dynamo_settings, intercept_compile, original_module
+from .torch_internals import (
+    CompileCall,
+    OptimizedModule,
+    dynamo_settings,
+    intercept_compile,
+    module_of_call,
+    original_module,
+)
 
 _DYNAMO_SETTINGS = {
     # Past the stock limit of 8, which a few generate() calls reach, new shapes would run unfused.
@@ -59,6 +66,8 @@ def _on_compile(call: CompileCall, target: Any, stock: Callable[[Any], Any]) -> 
     compiled = stock(target)
     if isinstance(target, torch.nn.Module):
         return CompiledModule.take_over(compiled, compiler, call.flags)
+    if (model := module_of_call(target)) is not None:  # `model.compile()`
+        take_over_generate(model, compiled, compiler, call.flags)
     return compiled
 
 

@@ -27,6 +27,9 @@ class Generation:
     flags: dict[str, Any]
     _calls: dict[torch.nn.Module, Any] = dataclasses.field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self.compiler = dataclasses.replace(self.compiler, generates=True)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         sizes = len(self._decoder.batch_sizes)
         result = generate_through(self._compiled_call, self._decoder, self.model, args, kwargs)

@@ -1,6 +1,5 @@
-"""What `torch.compile` returns for a module. The stock wrapper would run `generate` uncompiled."""
+"""What compiling does to a module, beyond its call. PyTorch alone would leave `generate` as it is."""
 
-import dataclasses
 import functools
 import inspect
 from typing import Any
@@ -10,7 +9,8 @@ import torch
 from .compiler import Compiler
 from .frames import with_own_frame
 from .generation import Generation
-from .torch_internals import OptimizedModule, original_module
+from .torch_internals import OptimizedModule, compiled_call_of, original_module
+from .transformers_internals import OwnGenerate, inherits_generate
 
 
 class CompiledModule(OptimizedModule):
@@ -20,7 +20,7 @@ class CompiledModule(OptimizedModule):
         stock.__class__ = _named_like(type(model).__name__)
         forward = torch.compile(with_own_frame(model), backend=compiler, **flags)
         forward.__signature__ = inspect.signature(model.forward)  # type: ignore[attr-defined]
-        generation = Generation(model, dataclasses.replace(compiler, generates=True), flags)
+        generation = Generation(model, compiler, flags)
         vars(stock).update(forward=forward, _generation=generation)
         return stock
 
@@ -51,3 +51,25 @@ def _named_like(name: str) -> type[CompiledModule]:
 
 def _compile_again(model: torch.nn.Module, options: Any, flags: dict[str, Any]) -> Any:
     return torch.compile(model, backend=Compiler(options), **flags)
+
+
+class _GenerateInPlace(OwnGenerate):
+    """Stands in a model's `__dict__`, in front of its class's `generate`."""
+
+    def __init__(self, call: Any, generation: Generation) -> None:
+        self._call, self._generation = call, generation
+        self._stock = functools.partial(type(generation.model).generate, generation.model)  # type: ignore[attr-defined]
+        self.__signature__, self.__doc__ = inspect.signature(self._stock), self._stock.func.__doc__
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        is_current = compiled_call_of(self._generation.model) is self._call
+        return (self._generation if is_current else self._stock)(*args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        """A copy of the model is not compiled."""
+        return functools.partial, (self._stock.func, self._generation.model)
+
+
+def take_over_generate(model: Any, call: Any, compiler: Compiler, flags: dict[str, Any]) -> None:
+    if inherits_generate(model):
+        vars(model)["generate"] = _GenerateInPlace(call, Generation(model, compiler, flags))

@@ -179,6 +179,15 @@ def call_without_compiled_form(module: torch.nn.Module) -> Callable[..., Any]:
     return module._call_impl
 
 
+def module_of_call(function: Any) -> Any:
+    """The module for which `call_without_compiled_form` gives `function`, if there is one."""
+    return function.__self__ if getattr(function, "__func__", None) is torch.nn.Module._call_impl else None
+
+
+def compiled_call_of(module: torch.nn.Module) -> Any:
+    return module._compiled_call_impl
+
+
 def set_compiled_call(module: torch.nn.Module, call: Callable[..., Any]) -> None:
     """What `Module.compile` does with the call that it compiles."""
     module._compiled_call_impl = call

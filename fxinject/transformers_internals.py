@@ -89,6 +89,18 @@ def _with_deferring_loops(kind: type) -> type:
     return type(kind.__name__, (kind,), {**loops, "__module__": kind.__module__}) if loops else kind
 
 
+class OwnGenerate:
+    """Marks a `generate` that fxinject has put on a model."""
+
+
+def inherits_generate(model: Any) -> bool:
+    """Whether the model has its class's `generate`, perhaps behind ours or a copy of ours."""
+    stock, own = getattr(type(model), "generate", None), vars(model).get("generate")
+    return callable(stock) and (
+        own is None or isinstance(own, OwnGenerate) or getattr(own, "func", None) is stock
+    )
+
+
 def generate_through(
     compiled_call: Callable[[torch.nn.Module], Callable[..., Any]],
     decode: Callable[[Request, Callable[[], Any]], Any],
@@ -105,6 +117,8 @@ def generate_through(
 
     stand_in = stand_in_for(model, _with_deferring_loops(type(model)))
     vars(stand_in)["_decode"] = decode
+    if inherits_generate(model):
+        vars(stand_in).pop("generate", None)
     # transformers asks for this signature several times a token.
     forward = vars(stand_in)["forward"] = functools.partial(model.forward)
     forward.__signature__ = inspect.signature(model.forward)  # type: ignore[attr-defined]

@@ -114,10 +114,19 @@ def test_the_original_model_and_other_backends_stay_as_they_were(pair):
     assert (torch._dynamo.config.recompile_limit, set(vars(model))) == (limit, attributes)
 
 
-def test_compiling_in_place():
-    model = build("gpt2")
+def test_compiling_in_place_reaches_the_loop_and_a_copy_or_another_backend_does_not():
+    model, eager = build("gpt2"), build("gpt2")
     model.compile(backend="fxinject")
-    assert_generates_as_eager(model, build("gpt2"), on_the_loop=False, **padded_batch())
+    assert_generates_as_eager(model, eager, **padded_batch())
+
+    twin = copy.deepcopy(model)
+    twin.lm_head.weight.data.neg_()
+    eager.lm_head.weight.data.neg_()
+    model.compile(backend="eager")
+    with operators_run() as operators:
+        assert torch.equal(generate(twin, **padded_batch()), generate(eager, **padded_batch()))
+        generate(model, **padded_batch(), max_new_tokens=1, min_new_tokens=1)
+    assert not any(name.startswith("fxinject") for name in operators)
 
 
 def test_transformers_compile_config():
