@@ -101,7 +101,8 @@ def load(path: Path) -> tuple[fx.GraphModule, Any] | None:
     except Exception:
         log.info("could not read a stored graph", exc_info=True)
         return None
-    graph, made = fx.Graph(), {}
+    graph = fx.Graph()
+    made: dict[str, fx.Node] = {}
     for name, op, target, *given, form in nodes:
         args, kwargs = fx.node.map_aggregate(
             given, lambda each: made[each] if isinstance(each, _Name) else each

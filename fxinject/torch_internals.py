@@ -219,7 +219,7 @@ def _within(converter: Any, surroundings: Callable[[], Any]) -> Callable[..., An
 
 def python_side_effects() -> list[tuple[str, str]]:
     """What the frame being compiled changes: each object's expression, with the attribute if it sets one."""
-    effects = InstructionTranslator.current_tx().output.side_effects
+    effects: Any = InstructionTranslator.current_tx().output.side_effects
     found = []
     for variable in effects._get_modified_vars():
         if isinstance(variable.mutation_type, AttributeMutationExisting | ValueMutationExisting):
@@ -235,9 +235,13 @@ def python_side_effects() -> list[tuple[str, str]]:
     return found
 
 
+def _shape_environment() -> Any:
+    return TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
+
+
 def conditions_on(symbols: Collection[sympy.Symbol]) -> list[sympy.Basic]:
     """What the graph being compiled assumes about these sizes."""
-    sizes = TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
+    sizes = _shape_environment()
     guards = (sizes.replace(guard.expr) for guard in sizes.guards)
     ranges = {each: sizes.var_to_range[each] for each in symbols}
     limits = [each >= ends.lower for each, ends in ranges.items()]
@@ -254,7 +258,7 @@ def as_function(conditions: list[sympy.Basic]) -> Callable[[dict[str, int]], boo
 
 def size_assumptions() -> str:
     """All that the graph being compiled assumes about its sizes so far."""
-    sizes = TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
+    sizes = _shape_environment()
     return repr(([guard.expr for guard in sizes.guards], sizes.replacements, sizes.var_to_range))
 
 

@@ -110,12 +110,12 @@ def generate_through(
 ) -> Any:
     def stand_in_for(module: torch.nn.Module, kind: type | None = None) -> Any:
         """A shallow copy whose call is compiled. The original stays eager, also for other threads."""
-        stand_in = object.__new__(kind or type(module))
+        stand_in: Any = object.__new__(kind or type(module))
         vars(stand_in).update(vars(module))
         set_compiled_call(stand_in, compiled_call(module))
         return stand_in
 
-    stand_in = stand_in_for(model, _with_deferring_loops(type(model)))
+    stand_in = stand_in_for(model, _with_deferring_loops(model.__class__))
     vars(stand_in)["_decode"] = decode
     if inherits_generate(model):
         vars(stand_in).pop("generate", None)

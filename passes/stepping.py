@@ -129,7 +129,7 @@ class Stepping:
         del length.meta["pinned"]
         _require_replayable(graph, tokens.device)
 
-        scalars = ((length_size, length), (source_size, source_length))
+        scalars: Any = ((length_size, length), (source_size, source_length))
         pad(graph, Lengths(graph, {size.node.expr: node for size, node in scalars if _is_symbolic(size)}))
         results = graph.output_node().args[0]
         last = Builder(graph.output_node())

@@ -64,7 +64,9 @@ class CallSite:
 def flat_call(site: CallSite, args: Sequence[Any]) -> tuple[Callable[..., Any], tuple[fx.Node, ...]]:
     """A call in a graph as a function of its nodes alone, with the nodes to pass."""
     nodes: list[fx.Node] = []
-    template = fx.map_arg(args, lambda node: nodes.append(node) or ...)  # type: ignore[func-returns-value]
+    fx.map_arg(args, nodes.append)
+    gap: Any = ...
+    template = fx.map_arg(args, lambda _: gap)
 
     def call(*given: Any) -> Any:
         if (replay := site.quick()) and (results := replay(*given)):
@@ -72,9 +74,9 @@ def flat_call(site: CallSite, args: Sequence[Any]) -> tuple[Callable[..., Any], 
         take = iter(given).__next__
         return site.call(
             *[
-                [take() if each is ... else each for each in argument]
+                [take() if each is gap else each for each in argument]
                 if isinstance(argument, list)
-                else (take() if argument is ... else argument)
+                else (take() if argument is gap else argument)
                 for argument in template
             ]
         )

@@ -27,7 +27,7 @@ from ..torch_internals import (
     python_side_effects,
     size_carrier,
 )
-from .state import CHANGED_BY_A_STEP, Item, State, step_function
+from .state import Item, State, is_known_change, step_function
 
 log = logging.getLogger(__name__)
 
@@ -112,7 +112,7 @@ class _StepCompiler(Compiler):
 
     def _program(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Program:
         for changed, attribute in python_side_effects():
-            if not (changed.startswith("L['args'][0]") and attribute in CHANGED_BY_A_STEP):
+            if not is_known_change(changed, attribute):
                 raise CannotCapture(
                     f"it changes a Python object, as a hook might: {changed} {attribute}".strip()
                 )

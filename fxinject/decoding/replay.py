@@ -43,7 +43,7 @@ def record(work: Callable[[], None], device: torch.device) -> torch.cuda.CUDAGra
     with _CAPTURING, torch.cuda.stream(lane.capture_stream):
         sibling = next(iter(lane.graphs), None)
         with _spare_generator(device):
-            graph.capture_begin(sibling and sibling.pool(), capture_error_mode="thread_local")
+            graph.capture_begin(sibling.pool() if sibling else None, capture_error_mode="thread_local")
         try:
             work()
         finally:

@@ -13,8 +13,12 @@ from ..search import Unsupported
 from ..torch_internals import call_without_compiled_form
 from ..transformers_internals import advanced
 
-CHANGED_BY_A_STEP = ("keys", "values")
-"""The attributes of a cache's layer that the loop knows how to keep."""
+
+def is_known_change(changed: str, attribute: str) -> bool:
+    """Whether `step_function` accounts for a side effect of the step, as Dynamo describes it."""
+    return changed.startswith("L['args'][0]") and (
+        attribute in ("keys", "values") or changed.endswith(".is_updated")
+    )
 
 
 class Item(NamedTuple):
@@ -144,7 +148,8 @@ def step_function(model: Any, items: tuple[Item, ...], device: torch.device) -> 
         ]
         arguments = dict(others)
         fields: dict[str, dict[str, Tensor]] = {}
-        layers = layers_of(others[items[1].path[0]])
+        cache = others[items[1].path[0]]
+        layers, flags = layers_of(cache), dict(getattr(cache, "is_updated", {}))
         for place, (item, tensor) in enumerate(zip(items, before, strict=True)):
             if item.part.role is Role.GROWING:
                 arguments[item.path[0]] = tensor[..., :now].contiguous()
@@ -164,7 +169,10 @@ def step_function(model: Any, items: tuple[Item, ...], device: torch.device) -> 
         updated = advanced(model, outputs, arguments)
 
         growing = [item.path[0] for item in items if item.part.role is Role.GROWING]
-        assert all(name in growing or each is arguments[name] for name, each in updated.items())
+        if any(name not in growing and each is not arguments[name] for name, each in updated.items()):
+            raise Unsupported("a step replaces one of the model's arguments")
+        if flags != getattr(cache, "is_updated", {}):
+            raise Unsupported("a step fills the source's cache")
         after = list(before)
         for place, item in enumerate(items):
             if item.part.role is Role.GROWING:
