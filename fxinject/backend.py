@@ -1,7 +1,6 @@
 """The entry point, and how a call of `torch.compile` comes to use the compiler."""
 
 import contextlib
-import gc
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import fx
 
 from .compiler import Compiler
 from .frames import with_own_frame
+from .garbage import no_collection
 from .module import CompiledModule, take_over_generate
 from .options import parse_options
 from .progress import stage
@@ -38,14 +38,8 @@ _DYNAMO_SETTINGS = {
 @contextlib.contextmanager
 def _compiling() -> Iterator[None]:
     # A trace keeps nearly all that it makes, so collecting garbage meanwhile only costs a fifth of its time.
-    collects = gc.isenabled()
-    gc.disable()
-    try:
-        with dynamo_settings(_DYNAMO_SETTINGS), stage("tracing the model"):
-            yield
-    finally:
-        if collects:
-            gc.enable()
+    with dynamo_settings(_DYNAMO_SETTINGS), no_collection(), stage("tracing the model"):
+        yield
 
 
 def compile_graph(graph: fx.GraphModule, inputs: Sequence[Any], **arguments: Any) -> Callable[..., Any]:

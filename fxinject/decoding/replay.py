@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from ..garbage import no_collection
+
 _CAPTURING = threading.Lock()
 
 
@@ -40,7 +42,8 @@ def record(work: Callable[[], None], device: torch.device) -> torch.cuda.CUDAGra
     """A graph of `work` for the current stream. It must have run before, and keep no new tensor."""
     # `torch.cuda.graph` would wait for the device and empty the allocator's cache first.
     lane, graph = _lane(torch.cuda.current_stream(device)), torch.cuda.CUDAGraph()
-    with _CAPTURING, torch.cuda.stream(lane.capture_stream):
+    # A collection might destroy another graph, which CUDA forbids during a capture.
+    with _CAPTURING, no_collection(), torch.cuda.stream(lane.capture_stream):
         sibling = next(iter(lane.graphs), None)
         with _spare_generator(device):
             graph.capture_begin(sibling.pool() if sibling else None, capture_error_mode="thread_local")
