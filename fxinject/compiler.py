@@ -12,10 +12,10 @@ from torch import Tensor, fx
 from . import store
 from .capture import CannotCapture, capture, require_plain_tensors
 from .gradients import needs_gradients, with_gradients
-from .lowering import building_first, directly, through_inductor
+from .lowering import building_first, directly, inductor_pays_in_generate, through_inductor
 from .options import Options
 from .passes.cleanup import has_effect
-from .passes.direct import collapse_views, leftover_launches, note_call_forms
+from .passes.direct import collapse_views, note_call_forms
 from .passes.mutation import writes_an_input
 from .passes.nodes import NearMiss, is_fused
 from .passes.pipeline import rewrite
@@ -25,10 +25,6 @@ from .report import Miss, Report, combined, first_line, publish
 from .torch_internals import autocast_disabled, fake_tensors, real_tensors, size_assumptions, storage_key
 
 log = logging.getLogger(__name__)
-
-_FEW_LAUNCHES = 48
-_BYTES_READ_IN_A_LAUNCH = 5 * 10**6
-"""What a card reads while one tiny kernel of a CUDA graph runs."""
 
 
 class Tally:
@@ -66,14 +62,6 @@ class Facts:
     stepping: Stepping | None
     can_run_twice: bool = False
     for_inductor: bool = False
-
-
-def _tensors(inputs: Sequence[Any]) -> list[Tensor]:
-    return [each for each in inputs if isinstance(each, Tensor)]
-
-
-def weight_bytes(inputs: Sequence[Any]) -> int:
-    return sum(each.nbytes for each in inputs if isinstance(each, torch.nn.Parameter))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,25 +106,14 @@ class Compiler:
             with fake_tensors():
                 examples = [*inputs, *(facts.stepping.added_inputs(inputs) if facts.stepping else ())]
             with stage("compiling the rest with Inductor"), torch.no_grad(), autocast_disabled():
-                compiled = through_inductor(module, examples, facts.report)
+                compiled = through_inductor(module, examples, facts.report, bool(stepping))
         else:
             compiled = directly(module)
         return building_first(compiled, inputs) if facts.can_run_twice else compiled, facts
 
     def _allows_inductor(self, inputs: Sequence[Any]) -> bool:
-        on_cuda = any(each.is_cuda for each in _tensors(inputs))
+        on_cuda = any(isinstance(each, Tensor) and each.is_cuda for each in inputs)
         return on_cuda if self.options.inductor is None else self.options.inductor
-
-    def _inductor_pays(self, graph: fx.Graph, inputs: Sequence[Any], is_step: bool) -> bool:
-        """It doubles the wait for a first `generate`, and often has only a mask and some tables to fuse."""
-        if not self.generates or self.options.inductor:
-            return True
-        launches = leftover_launches(graph)
-        return (
-            launches * _BYTES_READ_IN_A_LAUNCH > 0.015 * weight_bytes(inputs)
-            if is_step
-            else launches > _FEW_LAUNCHES
-        )
 
     def _rewritten(
         self, graph: fx.GraphModule, inputs: Sequence[Any], stepping: Stepping | None
@@ -150,9 +127,9 @@ class Compiler:
             facts.can_run_twice = any(map(is_fused, calls)) and not any(map(has_effect, calls))
             if stepping:
                 stepping(graph)
-            facts.for_inductor = self._allows_inductor(inputs) and self._inductor_pays(
-                graph, inputs, bool(stepping)
-            )
+            may_skip = self.generates and not self.options.inductor
+            pays = not may_skip or inductor_pays_in_generate(graph, inputs, bool(stepping))
+            facts.for_inductor = self._allows_inductor(inputs) and pays
             if not facts.for_inductor:
                 note_call_forms(graph)
                 collapse_views(graph)

@@ -4,13 +4,16 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
+from .passes.direct import leftover_launches
 from .passes.nodes import is_fused
 from .progress import stage
 from .report import Miss, Report, first_line
 from .store import SOURCE_HASH
-from .torch_internals import InductorFailure, compile_with_inductor
+from .torch_internals import InductorFailure, arguments, compile_with_inductor
+from .triton_kernels.attention import attention
 from .triton_kernels.call_site import CallSite, flat_call
 from .triton_kernels.registry import new_site
 
@@ -23,11 +26,37 @@ INDUCTOR_SETTINGS = {
     # Part of Inductor's cache key, which does not otherwise cover how the operators behave or are called.
     "unsafe_marked_cacheable_functions": {"fxinject": SOURCE_HASH},
 }
+STEP_SETTINGS = {
+    # A step's leftovers are tiny and each interrupts the chain of launches, so any two are better as one.
+    "aggressive_fusion": True,
+    "score_fusion_memory_threshold": 0,
+    "reorder_for_locality": False,
+    "reorder_for_peak_memory": False,
+}
+_FEW_LAUNCHES = 48
+_BYTES_READ_IN_A_LAUNCH = 5 * 10**6
+"""What a card reads while one tiny kernel of a CUDA graph runs."""
 
 
-def through_inductor(graph: fx.GraphModule, inputs: Sequence[Any], report: Report) -> Callable[..., Any]:
+def weight_bytes(inputs: Sequence[Any]) -> int:
+    return sum(each.nbytes for each in inputs if isinstance(each, torch.nn.Parameter))
+
+
+def inductor_pays_in_generate(graph: fx.Graph, inputs: Sequence[Any], is_step: bool) -> bool:
+    """It doubles the wait for the first call, and often has only a mask and some tables to fuse."""
+    if is_step:
+        return leftover_launches(graph) * _BYTES_READ_IN_A_LAUNCH > 0.015 * weight_bytes(inputs)
+    runs_once_a_token = any(
+        arguments(each)["past"] for each in graph.find_nodes(op="call_function", target=attention)
+    )
+    return runs_once_a_token or leftover_launches(graph) > _FEW_LAUNCHES
+
+
+def through_inductor(
+    graph: fx.GraphModule, inputs: Sequence[Any], report: Report, is_step: bool = False
+) -> Callable[..., Any]:
     try:
-        return compile_with_inductor(graph, inputs, INDUCTOR_SETTINGS)
+        return compile_with_inductor(graph, inputs, INDUCTOR_SETTINGS | (STEP_SETTINGS if is_step else {}))
     except InductorFailure as error:
         reason = f"Inductor failed, so what no rule matched runs eagerly: {first_line(error)}"
         report.missed.append(Miss("graph", reason))

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fxinject.backend import _DYNAMO_SETTINGS
-from fxinject.lowering import INDUCTOR_SETTINGS
+from fxinject.lowering import INDUCTOR_SETTINGS, STEP_SETTINGS
 from fxinject.triton_kernels.card import dot_precision
 
 
@@ -23,9 +23,22 @@ from fxinject.triton_kernels.card import dot_precision
         "torch:_C._dispatch_has_kernel_for_dispatch_key",
         "torch.nn:Module._call_impl",
         "torch.nn:Module._compiled_call_impl",
-        "transformers:GenerationMixin._valid_auto_compile_criteria",
+        "torch._dynamo.side_effects:SideEffects._get_modified_vars",
+        "torch._inductor.codecache:write_atomic",
+        "torch.fx.experimental.proxy_tensor:_extract_tensor_metadata",
+        "torch.nn.modules.module:_global_forward_hooks",
+        *(
+            f"transformers:GenerationMixin.{name}"
+            for name in (
+                "_beam_search",
+                "_prefill",
+                "_sample",
+                "_update_model_kwargs_for_generation",
+                "_valid_auto_compile_criteria",
+            )
+        ),
         *(f"torch._dynamo.config:{name}" for name in _DYNAMO_SETTINGS),
-        *(f"torch._inductor.config:{name}" for name in INDUCTOR_SETTINGS),
+        *(f"torch._inductor.config:{name}" for name in INDUCTOR_SETTINGS | STEP_SETTINGS),
     ],
 )
 def test_a_name_is_where_it_was(name):

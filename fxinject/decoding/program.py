@@ -13,8 +13,9 @@ import torch
 from torch import SymInt, fx
 
 from ..capture import CannotCapture
-from ..compiler import Compiler, weight_bytes
+from ..compiler import Compiler
 from ..frames import with_own_frame
+from ..lowering import weight_bytes
 from ..passes.sizes import size_text
 from ..passes.stepping import Part, Stepping
 from ..report import Miss, Report, first_line
