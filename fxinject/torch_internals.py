@@ -1,6 +1,7 @@
 """Every use of a private PyTorch name. `tests/test_internals.py` fails clearly when one moves."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -68,11 +69,15 @@ def has_autocast_rule(target: Any, device_type: str) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(target.name(), key)
 
 
+@functools.cache
+def _defaults(target: Any) -> dict[str, Any]:
+    return {parameter.name: parameter.default_value for parameter in target._schema.arguments}
+
+
 def arguments(node: fx.Node) -> dict[str, Any]:
     """An operator call's arguments by name, in the schema's order, with defaults filled in."""
-    parameters = node.target._schema.arguments  # type: ignore[union-attr]
-    given = dict(zip((parameter.name for parameter in parameters), node.args, strict=False)) | node.kwargs
-    return {parameter.name: given.get(parameter.name, parameter.default_value) for parameter in parameters}
+    defaults = _defaults(node.target)
+    return defaults | dict(zip(defaults, node.args, strict=False)) | node.kwargs
 
 
 def parameter_types(target: Any) -> list[str]:

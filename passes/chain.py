@@ -93,6 +93,7 @@ class Chain:
     def __init__(self, starts: dict[Node, Basic]) -> None:
         self.values = dict(starts)
         self.operands: dict[Basic, Operand] = {}
+        self._spanning: set[Basic] = set()
 
     def operand(self, given: Any, reader: Node) -> Basic:
         while isinstance(given, Node) and (calls(given, EXPAND) or unwidened(given) is not given):
@@ -183,8 +184,12 @@ class Chain:
         inside = [each for each in node.all_input_nodes if each in self.values]
         if not all(same(count(shape(each)[:-1]), count(shape(node)[:-1])) for each in inside):
             return None
-        fits = all(operand.spans_rows_evenly() for operand in self.used_operands(expression).values())
-        return expression if fits else None
+        for symbol in self.operands.keys() - self._spanning:
+            if symbol in terms_of(expression):
+                if not self.operands[symbol].spans_rows_evenly():
+                    return None
+                self._spanning.add(symbol)
+        return expression
 
     def grow(self, follow: Callable[[Node], Basic | None], shared: Sequence[Node] = ()) -> list[Node]:
         """Extends the chain over every node that `follow` gives a value for.
