@@ -21,7 +21,7 @@ from .plan import Family, Plan, Slot, View
 from .rotary_kernel import load_rotated, table_arguments
 from .runner import run
 from .softmax_kernel import along_keys, attend, empty_state, plan_merge, plan_target, store_state
-from .tiles import attention_step_tile, ceil_div, lanes_for
+from .tiles import FEW_KEYS, attention_step_tile, ceil_div, lanes_for
 
 _NOWHERE = tl.constexpr(2**31 - 1)
 """The entry of a key that is not to be touched. An entry is one head's key or value at one position."""
@@ -91,11 +91,10 @@ def fxinject_attention_step(
     K_ROTATION: tl.constexpr,
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
-    EARLY: tl.constexpr,
     STEP: tl.constexpr,
+    LOOPS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    release_next(CHAINED)
     # Heads lie side by side in the cache, so programs that run together read neighbouring memory.
     ROW_BLOCKS: tl.constexpr = (GROUP + ROWS - 1) // ROWS
     rest, row_block = tl.program_id(0) // ROW_BLOCKS, tl.program_id(0) % ROW_BLOCKS
@@ -113,10 +112,11 @@ def fxinject_attention_step(
     # Blocks begin at multiples of 16, so that operands load as vectors.
     share = tl.cdiv(position - first // 16 * 16, splits * STEP) * STEP
     start = first // 16 * 16 + split * share
-    live, early = (first, tl.minimum(start + share, position)), start + tl.arange(0, EARLY)
+    live, early = (first, tl.minimum(start + share, position)), start + tl.arange(0, STEP)
     key, value = _load_earlier(caches, ring, origins, batch, early, live, lanes)
     early = along_keys(early, ROWS)
     wait_for_previous(CHAINED)
+    release_next(CHAINED)  # Any sooner, the next kernel's weights would compete with these keys.
 
     # All loads come before the first product, so that their latencies overlap.
     limits = (heads_end, 1, operand_width)
@@ -134,12 +134,13 @@ def fxinject_attention_step(
         store(caches[0], (entry, key_lanes), (_NOWHERE, KEY_SIZE), new_key)
         store(caches[1], (entry, value_lanes), (_NOWHERE, VALUE_SIZE), new_value)
     state = attend(state, query, key, value, given, _within(early, live), SCORE, PRECISION)
-    for begin in range(start + EARLY, live[1], STEP):
-        block = tl.multiple_of(begin, 16) + tl.arange(0, STEP)
-        keys, values = _load_earlier(caches, ring, origins, batch, block, live, lanes)
-        block = along_keys(block, ROWS)
-        loaded = load_operands(operands, (batch, head, zero, block), limits)
-        state = attend(state, query, keys, values, loaded, _within(block, live), SCORE, PRECISION)
+    if LOOPS:
+        for begin in range(start + STEP, live[1], STEP):
+            block = tl.multiple_of(begin, 16) + tl.arange(0, STEP)
+            keys, values = _load_earlier(caches, ring, origins, batch, block, live, lanes)
+            block = along_keys(block, ROWS)
+            loaded = load_operands(operands, (batch, head, zero, block), limits)
+            state = attend(state, query, keys, values, loaded, _within(block, live), SCORE, PRECISION)
     store_state(target, state, (part, head, zero, value_lanes), (heads_end, 1, VALUE_SIZE), ZERO_EMPTY_ROWS)
 
 
@@ -167,9 +168,9 @@ def _plan_launches(
         raise ValueError(f"cannot attend with queries {q.shape} and {key_heads} values of size {value_size}")
     plan.results = [result := plan.empty((batch, heads, 1, value_size), q.dtype, RESULT_ORDER)]
     operand_bytes = sum(operand.dtype.itemsize for operand in operands)
-    most_live = min(most_keys, window) if window else most_keys
+    most_live = min(most_keys, window + 16) if window else most_keys  # A block may begin 15 keys early.
     tile, splits = attention_step_tile(
-        plan.card, batch * key_heads, group, most_live, *sizes, q.dtype.itemsize, operand_bytes
+        plan.card, batch, key_heads, group, most_live, *sizes, q.dtype.itemsize, operand_bytes
     )
     widths = [operand.shape[-1] if operand.shape else 1 for operand in operands]
     q_views, q_rotation = table_arguments(q, q_tables, rotary_width, interleaved)
@@ -205,8 +206,8 @@ def _plan_launches(
         K_ROTATION=k_rotation,
         PRECISION=precision,
         ROWS=tile.rows,
-        EARLY=tile.early,
         STEP=tile.step,
+        LOOPS=most_live > min(FEW_KEYS, splits * tile.step),
     )
     plan_merge(plan, result, target, splits, zero_empty_rows)
 
@@ -219,11 +220,12 @@ def plan_attention_step(plan: Plan, *arguments: Any) -> None:
     def plan_others(plan: Plan) -> None:
         for size, keys in itertools.product((1, 2, 4, 8, 16, 32, 64), (256, 512, 1024, 2048, 32768)):
             masks = [operand.resized(-1, most_keys, keys) for operand in operands]
-            groups = [
+            tensors, masks, for_q, for_k = (
                 [each.resized(-4, batch, size) for each in group]
                 for group in (inputs, masks, q_tables, k_tables)
-            ]
-            _plan_launches(plan, *groups, [each.resized(-2, batch, size) for each in state], keys, *settings)
+            )
+            places = [each.resized(-2, batch, size) for each in state]
+            _plan_launches(plan, tensors, masks, for_q, for_k, places, keys, *settings)
 
     dtypes = tuple(each.dtype for group in arguments[:5] for each in group)
     plan.family = Family((settings, dtypes, *head_shape), (batch, most_keys), plan_others)

@@ -27,14 +27,11 @@ def wait_for_previous(CHAINED: tl.constexpr) -> None:
 
 
 @triton.jit
-def prefetch(view: tl.tuple, index: tl.tuple, limits: tl.tuple, BULK: tl.constexpr = False) -> None:
+def prefetch(view: tl.tuple, index: tl.tuple, limits: tl.tuple) -> None:
     """Asks L2 for the lines that hold these elements. L2 is coherent, so this is safe on any tensor."""
     pointer, inside = locate(view, index, limits)
     tl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], 512;"
-        " mov.b32 $0, 0; }"
-        if BULK
-        else "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }",
+        "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }",
         "=r,l,r",
         [pointer.to(tl.int64), inside.to(tl.int32)],
         dtype=tl.int32,

@@ -7,15 +7,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .access import dot, evaluate, is_present, load, load_operands, store
+from .access import evaluate, is_present, load, load_operands, store
 from .card import card_of, dot_precision
-from .chaining_kernel import prefetch, release_next, wait_for_previous
+from .chaining_kernel import release_next, wait_for_previous
 from .formula_kernel import triton_function
 from .linear import reference
-from .norm_kernel import plan_norm, row_moments, store_normed_rows
+from .linear_tiles import height_classes, linear_tile
+from .norm_kernel import plan_norm
 from .plan import Family, Plan, Slot
+from .products_kernel import (
+    load_step,
+    load_weight_fragments,
+    products_of_few_rows,
+    products_of_many_rows,
+    products_of_one_row,
+)
 from .runner import run
-from .tiles import FEW_ROWS, Tile, ceil_div, height_classes, linear_tile, norm_tile
+from .tiles import FEW_ROWS, ceil_div, norm_tile
 
 
 @triton.jit
@@ -36,107 +44,6 @@ def _find_section(
         row_stride = tl.where(beyond, weights[number][1], row_stride)
         depth_stride = tl.where(beyond, weights[number][2], depth_stride)
     return (pointer, row_stride, depth_stride), section, block * COLUMNS, offset, width
-
-
-@triton.jit
-def _load_step(
-    weights: tl.tuple, norm_operands: tl.tuple, columns: tl.tensor, depth: tl.tensor, limits: tl.tuple
-) -> tl.tuple:
-    """What one row is multiplied by, at `depth`."""
-    tile = load(weights[0], (columns[:, None], depth), limits, ONCE=True)
-    up_tile = load(weights[1], (columns[:, None], depth), limits, ONCE=True) if len(weights) > 1 else tile
-    return tile, up_tile, load_operands(norm_operands, (tl.zeros((1, 1), tl.int32), depth), (limits[1],))
-
-
-@triton.jit
-def _products_of_one_row(
-    x: tl.tuple,
-    weights: tl.tuple,
-    norm_operands: tl.tuple,
-    normed: tl.tuple,
-    first_step: tl.tuple,
-    columns: tl.tensor,
-    width: tl.tensor,
-    DEPTH: tl.constexpr,
-    PROLOGUE: tl.constexpr,
-    CENTRED: tl.constexpr,
-    STEP: tl.constexpr,
-    NORM_BLOCK: tl.constexpr,
-) -> tl.tuple:
-    """One row is bound by memory alone. Plain multiply-adds allow tiles narrow enough to fill the card."""
-    row, lanes = tl.zeros((1, 1), tl.int32), tl.arange(0, STEP)[None, :]
-    if PROLOGUE is not None:
-        moments = row_moments(x, None, row, (1, DEPTH), CENTRED, NORM_BLOCK)
-    sums = tl.zeros((columns.shape[0], STEP), tl.float32)
-    up_sums = sums
-    tile, up_tile, gains = first_step
-    for start in tl.static_range(0, DEPTH, STEP):
-        if start > 0:
-            tile, up_tile, gains = _load_step(weights, norm_operands, columns, start + lanes, (width, DEPTH))
-        value = load(x, (row, start + lanes), (DEPTH,)).to(tl.float32)
-        if PROLOGUE is not None:
-            value = evaluate(PROLOGUE, (value, moments[0], moments[1]), gains)
-            # The formula need not be finite past the end of the row, and NaN times zero is NaN.
-            value = tl.where(start + lanes < DEPTH, value, 0.0).to(tile.dtype).to(tl.float32)
-        sums += tile.to(tl.float32) * value
-        if len(weights) > 1:
-            up_sums += up_tile.to(tl.float32) * value
-    products = tl.sum(sums, 1)[None, :], tl.sum(up_sums, 1)[None, :]
-    if normed is not None:  # noqa: SIM102 (only the outer condition is known at compile time)
-        if tl.program_id(0) == 0:
-            store_normed_rows(
-                x, None, norm_operands, normed, None, row, (1, DEPTH), moments, PROLOGUE, NORM_BLOCK
-            )
-    return products
-
-
-@triton.jit
-def _products_of_many_rows(
-    x: tl.tuple,
-    weights: tl.tuple,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    height: tl.tensor,
-    width: tl.tensor,
-    DEPTH: tl.constexpr,
-    PRECISION: tl.constexpr,
-    STEP: tl.constexpr,
-    SLICES: tl.constexpr,
-) -> tl.tuple:
-    """With `SLICES`, each warp takes its own slice of a step. Narrow tiles leave warps no other work."""
-    lanes = tl.arange(0, STEP // SLICES)
-    across, down, columns = lanes[None, :], lanes[:, None], columns[None, :]
-    product = tl.zeros((rows.shape[0], columns.shape[1]), tl.float32)
-    if SLICES > 1:
-        slices = tl.arange(0, SLICES)[:, None, None] * (STEP // SLICES)
-        across, down = slices + across[None, :, :], slices + down[None, :, :]
-        product = tl.zeros((SLICES, rows.shape[0], columns.shape[1]), tl.float32)
-        rows, columns = rows[None, :, :], columns[None, :, :]
-    up = product
-    for start in range(0, DEPTH, STEP):
-        left, where = load(x, (rows, start + across), (height, DEPTH)), (columns, start + down)
-        product = dot(left, load(weights[0], where, (width, DEPTH)), product, PRECISION)
-        if len(weights) > 1:
-            up = dot(left, load(weights[1], where, (width, DEPTH)), up, PRECISION)
-    if SLICES > 1:
-        product, up = tl.sum(product, 0), tl.sum(up, 0)
-    return product, up
-
-
-@triton.jit
-def _prefetch_weights(
-    weights: tl.tuple, first_column: tl.tensor, limits: tl.tuple, START: tl.constexpr, LINES: tl.constexpr
-) -> None:
-    """`LINES` is how many columns, how many lines in each, and how far along the depth lines lie apart."""
-    line = tl.arange(0, max(LINES[0] * LINES[1], 256))
-    index = (first_column + line // LINES[1], START + line % LINES[1] * LINES[2])
-    for number in tl.static_range(len(weights)):
-        prefetch(
-            weights[number],
-            index,
-            (tl.minimum(limits[0], first_column + LINES[0]), limits[1]),
-            LINES[2] >= 256,
-        )
 
 
 @triton.jit
@@ -176,11 +83,12 @@ def fxinject_linear(
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
     SLICES: tl.constexpr,
-    EARLY_LINES: tl.constexpr,
+    IN_REGISTERS: tl.constexpr,
+    LATE: tl.constexpr,
     NORM_BLOCK: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    release_next(CHAINED)
+    release_next(CHAINED and not LATE)
     GATED: tl.constexpr = len(weights) > len(WIDTHS)
     row_block, block = 0, tl.program_id(0)
     if ROWS > 1:
@@ -194,17 +102,18 @@ def fxinject_linear(
     chosen = (weight, weights[1]) if GATED else (weight,)
 
     if ROWS == 1:
-        first_step = _load_step(chosen, norm_operands, columns, tl.arange(0, STEP)[None, :], (width, DEPTH))
-    if len(EARLY_LINES) > 0:
-        _prefetch_weights(chosen, first_column, (width, DEPTH), STEP if ROWS == 1 else 0, EARLY_LINES)
+        first_step = load_step(chosen, norm_operands, columns, tl.arange(0, STEP)[None, :], (width, DEPTH))
+    elif IN_REGISTERS:
+        first_step = load_weight_fragments(chosen, (first_column, 0), (width, DEPTH), COLUMNS, STEP, SLICES)
     # A short kernel loads the epilogue's inputs first to hide their latency. A tall one needs the registers.
     if ROWS <= 16:
         bias, up_bias = _load_biases(biases, section, columns, width, GATED)
     wait_for_previous(CHAINED)
+    release_next(CHAINED and LATE)
     if ROWS <= 16:
         loaded = load_operands(operands, (rows, columns[None, :]), (height, width))
     if ROWS == 1:
-        product, up = _products_of_one_row(
+        product, up = products_of_one_row(
             x,
             chosen,
             norm_operands,
@@ -218,8 +127,12 @@ def fxinject_linear(
             STEP,
             NORM_BLOCK,
         )
+    elif IN_REGISTERS:
+        product, up = products_of_few_rows(
+            x, chosen, first_step, first_column, height, width, DEPTH, COLUMNS, STEP, SLICES
+        )
     else:
-        product, up = _products_of_many_rows(
+        product, up = products_of_many_rows(
             x, chosen, rows, columns, height, width, DEPTH, PRECISION, STEP, SLICES
         )
     if ROWS > 16:
@@ -230,15 +143,6 @@ def fxinject_linear(
     if EPILOGUE is not None:
         product = evaluate(EPILOGUE, (product, up + up_bias) if GATED else (product,), loaded)
     store(result, (rows, offset + columns[None, :]), (height, offset + width), product)
-
-
-def _early_lines(tile: Tile, weight: Slot) -> tuple[int, ...]:
-    """`LINES` of `_prefetch_weights`."""
-    depth = min(tile.early, weight.shape[1]) - (tile.step if tile.rows == 1 else 0)
-    if depth <= 0:
-        return ()
-    columns, pitch = (tile.columns, tile.pitch // weight.dtype.itemsize) if weight.strides[1] == 1 else (1, 1)
-    return columns, 1 << (ceil_div(depth, pitch) - 1).bit_length(), pitch
 
 
 def _plan_launches(
@@ -281,6 +185,7 @@ def _plan_launches(
         ceil_div(height, tile.rows) * across,
         tile.warps,
         tile.stages,
+        tile.registers,
         x=x.view(height, depth),
         weights=[weight.view(size, depth) for weight, size in zip(weights, sizes, strict=True)],
         biases=[next(given).view(size) if there else None for there, size in present],
@@ -299,8 +204,9 @@ def _plan_launches(
         ROWS=tile.rows,
         COLUMNS=tile.columns,
         STEP=tile.step,
+        IN_REGISTERS=tile.registers > 0,
         SLICES=tile.slices,
-        EARLY_LINES=_early_lines(tile, weights[0]) if plan.chained else (),
+        LATE=tile.late,
         NORM_BLOCK=norm_tile(depth).columns,
     )
     plan.results = [result, *kept] if keep_normed else [result]
@@ -314,11 +220,11 @@ def plan_linear(plan: Plan, *arguments: Any) -> None:
 
     def plan_others(plan: Plan) -> None:
         for other in height_classes(plan.card, plan.chained):
-            inputs, *rest = (
+            inputs, own, gains = (
                 [each.resized(-2, height, other) for each in group]
                 for group in ([x], operands, norm_operands)
             )
-            _plan_launches(plan, inputs, weights, biases, *rest, *settings)
+            _plan_launches(plan, inputs, weights, biases, own, gains, *settings)
 
     if height > 1:  # One row does not show which operands have a row each.
         dtypes = tuple(each.dtype for group in groups for each in group)

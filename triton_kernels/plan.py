@@ -128,10 +128,17 @@ class Plan:
         self.slots.append(Slot(len(self.slots), tuple(shape), strides, dtype))
         return self.slots[-1]
 
-    def launch(self, kernel: Any, programs: int, warps: int, stages: int = 1, **arguments: Any) -> None:
-        """Adds a launch. Grids have one axis, since only the first may exceed 65,535 programs."""
+    def launch(
+        self, kernel: Any, programs: int, warps: int, stages: int = 1, registers: int = 0, **arguments: Any
+    ) -> None:
+        """Adds a launch. Grids have one axis, since only the first may exceed 65,535 programs.
+
+        Told that a thread may have so many `registers`, ptxas spends them on loads in flight.
+        """
         if programs:
             options = {"num_warps": warps, "num_stages": stages}
+            if registers:
+                options["maxnreg"] = registers
             if self.chained and "CHAINED" in kernel.arg_names:  # See `chaining_kernel.py`.
                 options["launch_pdl"] = True
             arguments["CHAINED"] = self.chained

@@ -94,6 +94,7 @@ def fxinject_attention_merge(
     SIZE: tl.constexpr,
     LANES: tl.constexpr,
     ZERO_EMPTY_ROWS: tl.constexpr,
+    STEP: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     release_next(CHAINED)
@@ -102,8 +103,8 @@ def fxinject_attention_merge(
     lanes, end = tl.arange(0, LANES)[None, :], (batch + 1) * splits
     peak, mass, mixed = empty_state(1, LANES)
     wait_for_previous(CHAINED)
-    for first in range(batch * splits, end, 32):
-        part = first + tl.arange(0, 32)[:, None]
+    for first in range(batch * splits, end, STEP):
+        part = first + tl.arange(0, STEP)[:, None]
         sums = load(parts[0], (part, head, position, lanes), (end, heads, queries, SIZE))
         peaks = load(parts[1], (part, head, position), (end, heads, queries))
         masses = load(parts[2], (part, head, position), (end, heads, queries))
@@ -130,7 +131,7 @@ def plan_merge(plan: Plan, result: Slot, target: list[View], splits: int, zero_e
     plan.launch(
         fxinject_attention_merge,
         math.prod(result.shape[:3]) if splits > 1 else 0,
-        warps=4,
+        warps=1 if splits <= 8 else 4,  # One warp needs no barriers.
         parts=target,
         result=result.view(*result.shape),
         heads=heads,
@@ -139,4 +140,5 @@ def plan_merge(plan: Plan, result: Slot, target: list[View], splits: int, zero_e
         SIZE=size,
         LANES=lanes_for(size),
         ZERO_EMPTY_ROWS=zero_empty_rows,
+        STEP=8 if splits <= 8 else 32,
     )

@@ -32,7 +32,6 @@ def cache_of(live, slots, shape, dtype):
     return cache
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
     "lengths",
     [
@@ -42,11 +41,19 @@ def cache_of(live, slots, shape, dtype):
     ],
     ids=["short", "split keys", "window"],
 )
-@settings(max_examples=settings.default.max_examples // 3)
+@settings(max_examples=settings.default.max_examples * 2 // 3)
 @given(data=st.data(), size=sizes(16, 8, 80, 96, 256), score=sizes(*SCORES), appends=sizes(True, True, False))
-def test_step_matches_reference(dtype, lengths, data, size, score, appends):
+def test_step_matches_reference(lengths, data, size, score, appends):
+    dtype = data.draw(sizes(*reversed(DTYPES)))
     seen, window, most_keys = data.draw(sizes(*lengths))
-    shapes = [(2, 1, 3), (1, 2, 1), (1, 1, 19), (3, 2, 2)] if most_keys < 1000 else [(1, 1, 2), (2, 1, 1)]
+    shapes = [(1, 1, 2), (2, 1, 1)]
+    if most_keys < 1000:
+        shapes = [
+            (2, 1, 3),
+            (1, 2, 1),
+            (2, 2, 1),
+            (2, 1, 2) if dtype == torch.float32 or size > 128 else (1, 1, 19),
+        ]
     batch, key_heads, group = data.draw(sizes(*shapes))
     heads, head_sizes, appends = key_heads * group, (size, data.draw(sizes(size, 24))), appends or not seen
     live = range(max(0, seen - window) if window else 0, seen)

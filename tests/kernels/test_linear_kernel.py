@@ -52,10 +52,29 @@ def test_one_row_of_any_length(depth):
     assert_kernel_matches_reference(linear_kernel, linear, *plain(x, weight))
 
 
+@pytest.mark.parametrize(("width", "depth"), [(19, 2500), (2050, 2060)], ids=["in registers", "in slices"])
+def test_few_rows_of_a_long_product(width, depth, monkeypatch):
+    x, weight = (torch.randn(rows, depth, device=DEVICE, dtype=torch.float16) for rows in (5, 19))
+    choose = linear_kernel.linear_tile
+    monkeypatch.setattr(
+        linear_kernel, "linear_tile", lambda card, height, _, *rest: choose(card, height, width, *rest)
+    )
+    assert_kernel_matches_reference(linear_kernel, linear, *plain(x, weight))
+
+
 @needs_gpu
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
-    "shape", [(1, 300_007, 64), (1, 4096, 14336), (9, 4099, 4096), (2053, 4099, 1024)], ids=str
+    "shape",
+    [
+        (1, 300_007, 64),
+        (1, 4096, 14336),
+        (9, 4099, 4096),
+        (16, 2040, 8192),
+        (40, 2053, 4096),
+        (2053, 4099, 1024),
+    ],
+    ids=str,
 )
 def test_large_shapes(dtype, shape):
     height, width, depth = shape

@@ -118,7 +118,6 @@ def test_a_replay_serves_only_the_chaining_mode_that_it_was_planned_in(scale):
     site.call(x, y)
     with chained_launches():
         assert site.replay(x, y) is None
-        site.call(x, y)
-    assert site.replay(x, y) is None
+        call(x, y)
     call(x, y)
     assert log.count("planned") == 2

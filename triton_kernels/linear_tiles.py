@@ -1,0 +1,127 @@
+"""Tile choices for `fxinject::linear`; see `tiles.py`. Heights fall into a few classes, to limit builds."""
+
+from .card import Card
+from .plan import Slot
+from .tiles import FEW_ROWS, Tile, ceil_div, fitted, lanes_for
+
+_HEIGHTS = (1, FEW_ROWS, 64, 128, 512, 8192)
+_MOST_UNROLLED_STEPS = 32
+
+
+def height_classes(card: Card, chained: bool) -> tuple[int, ...]:
+    """A height for each tile that a product may need. Chains are decode steps, which have few rows."""
+    if not card.has_tensor_cores:
+        return _HEIGHTS[:2]
+    return _HEIGHTS[:3] if chained else _HEIGHTS
+
+
+def _fills(card: Card, tile: Tile, height: int, width: int) -> bool:
+    return ceil_div(height, tile.rows) * ceil_div(width, tile.columns) >= 0.7 * card.processors
+
+
+def _single_row_tile(width: int, depth: int, gated: bool, normed: bool) -> Tile:
+    """Each program repeats the norm, so with one it takes more columns. A step that is half empty is slow."""
+    if gated:
+        return Tile(1, 1, 4096, warps=4) if depth % 4096 == 0 else Tile(1, 2, 1024, warps=4)
+    if depth <= 1024 or (normed and depth <= 2048 and width < 32768):
+        return Tile(1, 4, 1024, warps=4)
+    if depth % 2048 and (normed or depth < 4096):
+        return Tile(1, 8, 1024, warps=4)
+    if depth == 8192 and not normed:
+        return Tile(1, 1, 8192, warps=8)
+    return Tile(1, 4 if normed or 2048 < width <= 3072 else 2, 2048, warps=4)
+
+
+def _transposed_row_tile(card: Card, width: int, gated: bool) -> Tile:
+    """For weights stored as [depth, width], wider tiles read longer runs of memory."""
+    tiles = [Tile(1, 32, 1024, warps=8), Tile(1, 16, 1024, warps=8), Tile(1, 8, 4096, warps=8)]
+    return (
+        Tile(1, 8, 1024, warps=8)
+        if gated
+        else next((t for t in tiles if _fills(card, t, 1, width)), tiles[-1])
+    )
+
+
+def _register_tile(width: int, depth: int, gated: bool) -> Tile:
+    if gated:
+        return Tile(16, 16, 256, warps=4, slices=4, registers=128)
+    if depth > 2048:
+        return Tile(16, 16, 2048, warps=8, slices=8, registers=255)
+    if width > 16384:
+        return Tile(16, 16, 512, warps=4, slices=4, registers=128)
+    if width > depth:
+        return Tile(16, 8, 1024, warps=4, slices=4, registers=128)
+    return Tile(16, 16, 1024, warps=4, slices=4, registers=168)
+
+
+def _unrolled_tile(
+    card: Card, height: int, width: int, weight: Slot, gated: bool, normed: bool
+) -> Tile | None:
+    """A tile that keeps its weights in registers, where one suits."""
+    depth, is_dense = weight.shape[1], weight.strides[1] == 1
+    if height == 1:
+        return (
+            _single_row_tile(width, depth, gated, normed)
+            if is_dense
+            else _transposed_row_tile(card, width, gated)
+        )
+    # The shorter side is the model's width, so all its products choose alike. They must: a processor changes
+    # its share of shared memory only when idle, and mixing the two kinds cost 30% on an H200.
+    is_narrow = min(width, depth) <= 2048 and depth >= 256
+    if height <= FEW_ROWS and is_narrow and is_dense and weight.dtype.itemsize == 2 and card.capability >= 90:
+        return _register_tile(width, depth, gated)
+    return None
+
+
+def _few_rows_tile(card: Card, width: int, gated: bool) -> Tile:
+    if gated:
+        return Tile(16, 64, 128, warps=4, stages=5)
+    # Thin results need narrow tiles to keep enough bytes in flight. All programs must be resident at once.
+    each = ceil_div(width, 16 * card.processors)
+    if each <= 3:
+        return Tile(16, 16, 512, warps=4, stages=3 if each == 3 else 4, slices=4)
+    return Tile(16, 32, 256, warps=4, stages=4)
+
+
+def _matrix_tile(card: Card, height: int, width: int, gated: bool, itemsize: int) -> Tile:
+    """The largest tile that still gives most processors work. A gate takes half of the columns."""
+    weights = 2 if gated else 1
+    sizes = [(128, 256, 8), (128, 128, 8), (128, 64, 4), (64, 64, 4), (64, 32 * weights, 4)]
+    for rows, columns, warps in sizes[3 if itemsize == 4 else 0 :]:
+        tile = Tile(rows, columns // weights, 32 if itemsize == 4 else 8192 // rows, warps, stages=4)
+        if rows < 2 * height and _fills(card, tile, height, width):
+            break
+    return tile
+
+
+def _some_rows_tile(card: Card, width: int, gated: bool) -> Tile:
+    """Up to 64 rows are still bound by memory: one program a processor, with as deep a pipeline as fits."""
+    for columns, step, stages in [] if gated else [(16, 256, 5), (32, 256, 4), (64, 128, 6)]:
+        if width <= columns * card.processors:
+            return Tile(64, columns, step, warps=4, stages=stages)
+    return Tile(64, 64, 128, warps=4, stages=4)
+
+
+def linear_tile(card: Card, height: int, width: int, weight: Slot, gated: bool, normed: bool) -> Tile:
+    depth, itemsize = weight.shape[1], weight.dtype.itemsize
+    tile = _unrolled_tile(card, height, width, weight, gated, normed)
+    if tile and 0 < ceil_div(depth, tile.step) <= _MOST_UNROLLED_STEPS:
+        return tile._replace(step=min(tile.step, lanes_for(depth)))
+    if not card.has_tensor_cores:
+        tile = Tile(16, 32, 32, warps=4, stages=1)
+    elif height <= FEW_ROWS:
+        tile = Tile(16, 32, 64, warps=4, stages=4) if itemsize == 4 else _few_rows_tile(card, width, gated)
+    elif height <= 64:
+        tile = (
+            _matrix_tile(card, 64, width, gated, 4) if itemsize == 4 else _some_rows_tile(card, width, gated)
+        )
+    else:
+        # Of the tiles that suit the classes, the largest that fills the card.
+        tiles = [_matrix_tile(card, each, width, gated, itemsize) for each in _HEIGHTS[3:]]
+        tile = next((each for each in reversed(tiles) if _fills(card, each, height, width)), tiles[0])
+
+    def shared_bytes(tile: Tile) -> int:
+        return tile.stages * tile.step * (tile.rows + tile.columns * (2 if gated else 1)) * itemsize + 8192
+
+    tile = fitted(tile._replace(step=min(tile.step, lanes_for(depth))), card, shared_bytes)
+    return tile if tile.step >= 16 * tile.slices else tile._replace(slices=1)
