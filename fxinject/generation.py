@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .compiler import Compiler
 from .frames import with_own_frame
+from .torch_internals import hook_identities
 from .transformers_internals import Request, generate_through
 
 _MANY_BATCH_SIZES = 3
@@ -34,7 +35,7 @@ class Generation:
         sizes = len(self._decoder.batch_sizes)
         result = generate_through(self._compiled_call, self._decoder, self.model, args, kwargs)
         self.compiler.tally.warn_if_nothing_fused()
-        if sizes < _MANY_BATCH_SIZES <= len(self._decoder.batch_sizes):
+        if sizes < _MANY_BATCH_SIZES <= len(self._decoder.batch_sizes) and not hook_identities(self.model):
             self._compile_for_one_row(args, {**kwargs, "streamer": None})
         return result
 

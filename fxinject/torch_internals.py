@@ -53,6 +53,12 @@ def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
+def leave_pool(device: torch.device, pool: Any) -> None:
+    """After a capture has failed, some versions go on allocating from its pool and refuse another capture."""
+    with contextlib.suppress(RuntimeError):
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+
+
 # Operators.
 
 
@@ -224,8 +230,8 @@ def _within(converter: Any, surroundings: Callable[[], Any]) -> Callable[..., An
 
 def python_side_effects() -> list[tuple[str, str]]:
     """What the frame being compiled changes: each object's expression, with the attribute if it sets one."""
-    effects: Any = InstructionTranslator.current_tx().output.side_effects
-    found = []
+    output: Any = InstructionTranslator.current_tx().output
+    effects, found = output.side_effects, []
     for variable in effects._get_modified_vars():
         if isinstance(variable.mutation_type, AttributeMutationExisting | ValueMutationExisting):
             stores = effects.store_attr_mutations.get(variable, {"": None})
@@ -237,7 +243,7 @@ def python_side_effects() -> list[tuple[str, str]]:
                     and new.as_python_constant() is getattr(before, name, ...)
                 )
                 found += [] if restored else [(variable.source.name, name)]
-    return found
+    return found + [("the state of `random`", "")] * bool(output.random_calls)
 
 
 def _shape_environment() -> Any:
@@ -265,6 +271,14 @@ def size_assumptions() -> str:
     """All that the graph being compiled assumes about its sizes so far."""
     sizes = _shape_environment()
     return repr(([guard.expr for guard in sizes.guards], sizes.replacements, sizes.var_to_range))
+
+
+def has_usual_stance() -> bool:
+    """False under a `torch.compiler.set_stance` that would run a frame eagerly or on another backend."""
+    return eval_frame._stance.backend is None and eval_frame._stance.stance in (
+        "default",
+        "fail_on_recompile",
+    )
 
 
 def size_carrier(size: int, varies: bool) -> Tensor:

@@ -71,7 +71,7 @@ def _deferring(stock: Callable[..., Any]) -> Callable[..., Any]:
         arguments = dict(given)
         names = ("logits_processor", "stopping_criteria", "generation_config", "streamer", "synced_gpus")
         processors, criteria, config, streamer, synced = (arguments.pop(name, None) for name in names)
-        has_own_beams = config.num_beams > 1 and (hasattr(model, "_reorder_cache") or config.low_memory)
+        has_own_beams = config.num_beams > 1 and hasattr(model, "_reorder_cache")
         is_customised = synced or has_own_beams or stock.__module__ != "transformers.generation.utils"
         request = Request(model, input_ids, processors, criteria, config, streamer, arguments, is_customised)
         try:

@@ -50,6 +50,8 @@ from .nodes import (
     value,
 )
 
+_DIVISIONS = (aten.div, aten.floor_divide, aten.remainder, aten.fmod)
+
 
 class Lengths:
     """The symbols that are padded, each with the device scalar that holds its real value."""
@@ -113,13 +115,15 @@ def _progression(b: Builder, lengths: Lengths, size: Any, start: Any, step: int)
     return b.call(aten.add.Tensor, steps if step == 1 else b.call(aten.mul.Tensor, steps, step), first)
 
 
-def _zeroed(b: Builder, lengths: Lengths, x: Node, axes: list[int]) -> Node:
+def _filled(b: Builder, lengths: Lengths, x: Node, axes: list[int], number: int = 0) -> Node:
     for axis in axes:
-        x = b.call(aten.where.self, lengths.is_live(b, x, axis), x, b.full((), 0, x))
+        x = b.call(aten.where.self, lengths.is_live(b, x, axis), x, b.full((), number, x))
     return x
 
 
 def _elementwise(b: Builder, lengths: Lengths, node: Node) -> Node | None:
+    if packet(node) in _DIVISIONS and not dtype(node).is_floating_point and is_tensor(by := inputs(node)[1]):
+        node.update_arg(1, _filled(b, lengths, by, lengths.padded_axes(by), 1))  # A zero would raise.
     if not any(map(lengths.vary, inputs(node))):
         return None
     target: Any = getattr(packet(node), "Tensor", node.target)
@@ -185,7 +189,7 @@ def _safe_index(b: Builder, lengths: Lengths, index: Node, size: Any, wraps: boo
     if wraps and lengths.vary(size):
         from_end = b.call(aten.add.Tensor, index, lengths.on_device(b, size))
         index = b.call(aten.where.self, b.call(aten.lt.Scalar, index, 0), from_end, index)
-    return _zeroed(b, lengths, index, lengths.padded_axes(index))
+    return _filled(b, lengths, index, lengths.padded_axes(index))
 
 
 def _index(b: Builder, lengths: Lengths, node: Node) -> None:
@@ -207,7 +211,7 @@ def _embedding(b: Builder, lengths: Lengths, node: Node) -> None:
 def _sum(b: Builder, lengths: Lengths, node: Node) -> None:
     x = source(node)
     summed = {axis % rank(x) for axis in arguments(node).get("dim") or range(rank(x))}
-    node.update_arg(0, _zeroed(b, lengths, x, sorted(summed.intersection(lengths.padded_axes(x)))))
+    node.update_arg(0, _filled(b, lengths, x, sorted(summed.intersection(lengths.padded_axes(x)))))
 
 
 def _along_rows(b: Builder, lengths: Lengths, node: Node) -> None:

@@ -155,10 +155,11 @@ def test_a_classification_pipeline_runs_fused_and_logs_no_error(caplog):
 def test_what_is_left_goes_through_inductor():
     model = build("mistral")
     fast = compiled(model, options={"inductor": True})
+    batch = {name: each.int() for name, each in padded_batch().items()}  # New tokens are int64 all the same.
     with fxinject.record() as reports:
-        assert_generates_as_eager(fast, model, **padded_batch())
+        assert_generates_as_eager(fast, model, **batch)
     with operators_run() as operators:
-        generate(fast, **padded_batch())
+        generate(fast, **batch)
     assert not operators["aten::embedding"]
     assert not any(report.missed for report in reports)
 

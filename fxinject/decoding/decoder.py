@@ -9,6 +9,7 @@ from transformers import generation
 
 from ..compiler import Compiler
 from ..search import Unsupported, read_rules
+from ..torch_internals import has_usual_stance
 from ..transformers_internals import Request, advanced
 from ..triton_kernels.cache import expecting
 from .loop import Loop, positions_to_hold
@@ -30,6 +31,7 @@ def _require_ordinary(request: Request) -> None:
     config, prompt = request.config, request.prompt
     obstacles = {
         "attentions or hidden states are asked for": config.output_attentions or config.output_hidden_states,
+        "torch.compiler.set_stance is in force": not has_usual_stance(),
         "use_cache is off": not request.arguments.get("use_cache"),
         "the cache is the caller's": request.has_callers_cache,
         "the model decodes in a way of its own": request.is_customised,

@@ -15,6 +15,7 @@ from .state import State
 
 _LEAST_CAPACITY = 256
 _LEAST_SPARE_POSITIONS = 128
+_STEPS_AHEAD_ON_CPU = 0
 _LARGE_MODEL_BYTES = 4 * 10**9
 
 
@@ -43,7 +44,13 @@ class Loop:
         self._source_capacity = wider if source and step.longest(lengths, wider) >= self._limit else source
         self._stream = torch.cuda.current_stream(state.device) if state.device.type == "cuda" else None
         # A deep queue rides out the host's pauses, but wastes steps at the end, so only short ones get it.
-        self._ahead = 0 if not self._stream else 1 if step.program.weight_bytes > _LARGE_MODEL_BYTES else 3
+        self._ahead = (
+            _STEPS_AHEAD_ON_CPU
+            if not self._stream
+            else 1
+            if step.program.weight_bytes > _LARGE_MODEL_BYTES
+            else 3
+        )
         self._keeps_logits = keeps_logits
         self.scores: list[Tensor] = []
         self.logits: list[Tensor] = []
@@ -102,7 +109,9 @@ class Loop:
         while True:
             if not pending and length > recording.capacity:
                 recording = self._outgrown(recording, length, caches)
-            if len(pending) <= self._ahead and length < max_length and length <= recording.capacity:
+            # If the first token ends the call, a surplus step would rewrite the prompt's last keys.
+            ahead = 0 if keeps_cache and length == self.state.length else self._ahead
+            if len(pending) <= ahead and length < max_length and length <= recording.capacity:
                 if length > caches.positions:
                     caches.grow(positions_to_hold(length, max_length))
                     recording.places.copy_(caches.places(), non_blocking=True)

@@ -45,6 +45,7 @@ class Program:
     bounds: Callable[[dict[str, int]], bool]
     others: Callable[[dict[str, int]], bool] | None
     """What the trace assumed about the length and the source: linear inequalities, and all else."""
+    failed_recordings: int = 0
 
 
 class Step(NamedTuple):

@@ -18,6 +18,7 @@ from .state import State
 
 log = logging.getLogger(__name__)
 
+_MOST_FAILURES = 3
 _MOST_KEPT = 32
 _MOST_ROWS_KEPT = 256
 """A recording's memory is mostly a few rows of scores for each sequence."""
@@ -48,6 +49,7 @@ class Recording:
         self._own_inputs += [self.search.newest, self.source_length, self.places]
         self._own_inputs += [] if self.search.origins is None else [self.search.origins]
         self._program, self._can_record = step.program, state.device.type == "cuda"
+        self._can_record &= step.program.failed_recordings < _MOST_FAILURES
         self._graph: torch.cuda.CUDAGraph | None = None
 
     def load(self, parts: dict[int, Tensor], source_length: int) -> None:
@@ -73,6 +75,7 @@ class Recording:
                 self._graph = record(lambda: self._work(inputs), self.places.device)
             except RuntimeError as error:  # An operator waits for the device, or another thread did.
                 self._can_record = False
+                self._program.failed_recordings += 1
                 log.warning("The decode step runs without a CUDA graph: %s", first_line(error))
 
 

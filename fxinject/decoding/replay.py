@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 import torch
 
 from ..garbage import no_collection
+from ..search import GENERATOR_LOCK
+from ..torch_internals import leave_pool
 
 _CAPTURING = threading.Lock()
 
@@ -17,7 +19,8 @@ class _Lane:
     """What the graphs that replay on one stream share. They never overlap, so one pool serves them all."""
 
     def __init__(self, device: torch.device) -> None:
-        self.capture_stream = torch.cuda.Stream(device)
+        # PyTorch hands out the same few streams again and again, but those of high priority hardly ever.
+        self.capture_stream = torch.cuda.Stream(device, priority=-1)
         self.graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
 
 
@@ -30,12 +33,13 @@ def _lane(stream: torch.cuda.Stream) -> _Lane:
 def _spare_generator(device: torch.device) -> Iterator[None]:
     """A capture locks the generator that it begins with, which would fail other threads that sample."""
     generator = torch.cuda.default_generators[device.index]
-    own, spare = generator.graphsafe_get_state(), generator.clone_state()
-    generator.graphsafe_set_state(spare)
-    try:
-        yield
-    finally:
-        generator.graphsafe_set_state(own)
+    with GENERATOR_LOCK:
+        own = generator.graphsafe_get_state()
+        generator.graphsafe_set_state(generator.clone_state())
+        try:
+            yield
+        finally:
+            generator.graphsafe_set_state(own)
 
 
 def record(work: Callable[[], None], device: torch.device) -> torch.cuda.CUDAGraph:
@@ -45,11 +49,16 @@ def record(work: Callable[[], None], device: torch.device) -> torch.cuda.CUDAGra
     # A collection might destroy another graph, which CUDA forbids during a capture.
     with _CAPTURING, no_collection(), torch.cuda.stream(lane.capture_stream):
         sibling = next(iter(lane.graphs), None)
+        pool = sibling.pool() if sibling else torch.cuda.graph_pool_handle()
         with _spare_generator(device):
-            graph.capture_begin(sibling.pool() if sibling else None, capture_error_mode="thread_local")
+            graph.capture_begin(pool, capture_error_mode="thread_local")
         try:
             work()
         finally:
-            graph.capture_end()
+            try:
+                graph.capture_end()
+            except RuntimeError:
+                leave_pool(device, pool)
+                raise
         lane.graphs.add(graph)
     return graph

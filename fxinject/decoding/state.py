@@ -63,7 +63,7 @@ class State:
     def __init__(self, prompt: Tensor, before: dict[str, Any], after: dict[str, Any]) -> None:
         self.device, self.batch, self.length, self.source = prompt.device, len(prompt), prompt.shape[1] + 1, 0
         self.others = dict(after)
-        self.items = [Item(Part(Role.TOKENS), (), ("batch", "room"), prompt.dtype)]
+        self.items = [Item(Part(Role.TOKENS), (), ("batch", "room"), torch.int64)]
         self.tensors: dict[int, Tensor] = {}
         """The parts that are neither tokens nor caches, by their place among the items."""
         names = [name for name, each in after.items() if isinstance(each, cache_utils.Cache)]

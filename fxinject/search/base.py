@@ -39,8 +39,6 @@ class Search(abc.ABC):
     def start(self, rules: Rules, input_ids: Tensor) -> None:
         rows, prompt = input_ids.shape
         unpenalised = [rules.unpenalised] * rows if isinstance(rules.unpenalised, int) else rules.unpenalised
-        if rules.kind != self.kind or rows != len(self.tokens):
-            raise ValueError("this search was made for another kind or number of rows")
         if len(unpenalised) != rows:
             raise ValueError(f"prompt_ignore_length has {len(unpenalised)} entries for {rows} rows")
         self._rules, self._prompt = rules, prompt

@@ -48,8 +48,6 @@ class BeamSearch(Search):
         self._first_scores = _ruled_out(self.scores.new_zeros(kind.beams), self._ranks[: kind.beams] > 0)
 
     def start(self, rules: Rules, input_ids: Tensor) -> None:
-        if not input_ids.shape[1]:
-            raise ValueError("beam search needs a prompt of at least one token")
         super().start(rules, input_ids)
         self._sequences[len(self.tokens) :] = self.tokens
         self._lineages.copy_(self._own_rows)

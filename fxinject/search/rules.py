@@ -73,7 +73,7 @@ _READINGS = {
         1, lambda it: {"force_first_at": 1}, Mark.FORCED_FIRST, "bos_token_id"
     ),
     hf.ForcedEOSTokenLogitsProcessor: _Reading(
-        2, lambda it: {"force_last_at": it.max_length - 1}, Mark.FORCED_LAST, "eos_token_id"
+        2, lambda it: {"force_last_at": _whole(it.max_length) - 1}, Mark.FORCED_LAST, "eos_token_id"
     ),
     hf.SuppressTokensLogitsProcessor: _Reading(3, lambda it: {}, Mark.SUPPRESSED, "suppress_tokens"),
     hf.SuppressTokensAtBeginLogitsProcessor: _Reading(
@@ -97,6 +97,13 @@ def _check_filter(processor: Any, samples: bool) -> None:
         raise Unsupported(f"{name} has min_tokens_to_keep above 1")
     if getattr(processor, "top_p", 0) >= 1:
         raise Unsupported(f"{name} has a top_p of 1")
+
+
+def _whole(length: Any) -> int:
+    """transformers only compares lengths, so callers get away with tensors, floats and infinity."""
+    if not (number := min(float(length), 2.0**31 - 1)).is_integer():
+        raise Unsupported(f"the length {number} is not a whole number")
+    return int(number)
 
 
 def read_rules(
@@ -158,10 +165,10 @@ def read_rules(
     is_patient = beams > 1 and config.early_stopping == "never" and config.length_penalty > 0
     return Rules(
         Kind(samples, sieve, beams, candidates, keeps_scores),
-        State(max_length=min(limits), pad=pad, **fields),
+        State(max_length=_whole(min(limits)), pad=pad, **fields),
         marked,
         unpenalised,
         returned=config.num_return_sequences or 1,
         filler=(pad or eos[0]) if eos else -1,
-        hopes_until=config.max_length if is_patient else 0,
+        hopes_until=_whole(config.max_length) if is_patient else 0,
     )

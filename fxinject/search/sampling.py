@@ -1,5 +1,6 @@
 """Greedy search and sampling, in which each row goes its own way."""
 
+import threading
 from collections import deque
 from typing import Self
 
@@ -10,6 +11,9 @@ from ..triton_kernels.choose import choose
 from ..triton_kernels.search_state import BOARD_STEPS
 from .base import Search
 from .rules import Kind, Rules
+
+GENERATOR_LOCK = threading.Lock()
+"""Held by whoever reads or sets the state of the CUDA generator."""
 
 
 class Sampling(Search):
@@ -36,17 +40,19 @@ class Sampling(Search):
     def prepare(self) -> None:
         if self._noise is None:
             return
-        before = self._noise.is_cuda and self._generator_state()
-        self._noise.exponential_()  # The very draw that `torch.multinomial` makes.
-        if before:
-            self._draws.append((before, self._generator_state()))
+        with GENERATOR_LOCK:
+            before = self._noise.is_cuda and self._generator_state()
+            self._noise.exponential_()  # The very draw that `torch.multinomial` makes.
+            if before:
+                self._draws.append((before, self._generator_state()))
 
     def unprepare(self, steps: int) -> None:
-        for _ in range(min(steps, len(self._draws))):
-            before, after = self._draws.pop()
-            if self._generator_state() != after:  # Someone else has drawn, and would get those numbers again.
-                return
-            self._generator().set_offset(before[1])
+        with GENERATOR_LOCK:
+            for _ in range(min(steps, len(self._draws))):
+                before, after = self._draws.pop()
+                if self._generator_state() != after:  # Someone else has drawn, and would get those again.
+                    return
+                self._generator().set_offset(before[1])
 
     def choose(self, logits: Tensor) -> None:
         buffers = (self.tokens, self._state, self._marks, self.scores, self._board, self._noise)

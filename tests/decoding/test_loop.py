@@ -2,15 +2,18 @@
 
 import gc
 import logging
+import random
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 import transformers as hf
 
 import fxinject
-from fxinject.decoding import loop, recording
+from fxinject.decoding import loop, recording, replay
 from tests.models import assert_generates_as_eager, build, compiled, generate, padded_batch
 from tests.support import DEVICE, needs_gpu, operators_run
 
@@ -123,6 +126,37 @@ def test_generating_up_to_the_last_learned_position_reads_none_beyond():
     assert_same_output(pair, **padded_batch(), max_new_tokens=13, min_new_tokens=13)
 
 
+@pytest.mark.parametrize("beams", [1, 2])
+def test_steps_queued_past_the_end_change_nothing(gemma, beams, monkeypatch):
+    monkeypatch.setattr(loop, "_STEPS_AHEAD_ON_CPU", 3)
+    batch = padded_batch((12, 12, 12))
+    tokens = generate(gemma[1], **batch)
+    for stop in (12, 15):
+        arguments = {
+            **batch,
+            "eos_token_id": tokens[:, stop].tolist(),
+            "min_new_tokens": 0,
+            "num_beams": beams,
+        }
+        ours, eager = (generate(each, **arguments, **EVERYTHING) for each in gemma)
+        torch.testing.assert_close(contents(ours), contents(eager), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("budget", [np.int64(8), torch.tensor(8), 8.0, 7.5, sys.maxsize], ids=repr)
+def test_a_budget_may_be_any_number(llama, budget):
+    arguments = {**padded_batch(), **ENDS_EARLY, "max_new_tokens": budget}
+    assert torch.equal(*(generate(each, **arguments) for each in llama))
+
+
+@pytest.mark.filterwarnings("ignore:fxinject fused nothing")
+def test_a_forced_backend_is_obeyed():
+    fast, model = pair_of("gpt2", n_layer=1)
+    with torch.compiler.set_stance(force_backend="eager"):
+        assert torch.equal(
+            *(generate(each, **padded_batch(), min_new_tokens=2, max_new_tokens=2) for each in (fast, model))
+        )
+
+
 def test_what_a_call_returns_is_not_touched_by_the_next(llama):
     first = generate(llama[0], **padded_batch(), **EVERYTHING)
     kept = torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, contents(first))
@@ -228,6 +262,7 @@ def test_a_hook_runs_once_a_token_and_the_loop_returns_when_it_goes():
     assert steps_with(lambda module, args, output: seen.append(1)) == (0, 12)
     assert steps_with(breaks_the_graph, model) == (0, 0)
     assert steps_with(lambda module, args, output: output * 2) == (11, 0)
+    assert steps_with(lambda module, args, output: output * random.uniform(1, 1)) == (0, 0)
     assert steps_with(None) == (11, 0)
 
 
@@ -294,3 +329,14 @@ def test_steps_replay_from_a_graph_and_no_cache_stays_behind(llama):
     assert names.count("cudaGraphLaunch") == 49
     assert sum(name.startswith("fxinject_attention_step") for name in names) >= 2 * 49
     assert torch.cuda.memory_allocated() - before < 2**16
+
+
+@needs_gpu
+def test_a_capture_that_fails_leaves_later_ones_working(llama):
+    generate(llama[0], **padded_batch())
+    x = torch.zeros(1, device=DEVICE)
+    with pytest.raises(RuntimeError):
+        replay.record(lambda: (x + 1).item(), x.device)
+    replay.record(lambda: x.copy_(x + 1), x.device).replay()
+    assert x.item() == 1
+    assert_same_output(llama, **padded_batch((4,) * 6), do_sample=True)

@@ -55,6 +55,7 @@ KEEPS_ITS_MEANING = {
     "a row of a table": lambda x: TABLE[x.shape[1] - 1 : x.shape[1], : x.shape[1]],
     "a moving run of a table": lambda x: TABLE[0, x.shape[1] : 2 * x.shape[1]],
     "an embedding": lambda x: F.embedding(x, TABLE),
+    "a whole division": lambda x: 100 // (10**6 - x),
     "a gather": lambda x: TABLE[:2].gather(1, x),
     "indices from the end": lambda x: x[0][torch.arange(-2, 1)],
     "a prefix put in front": lambda x: torch.cat([x[:, :1], x], 1),
