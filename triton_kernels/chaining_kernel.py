@@ -1,9 +1,11 @@
 """The kernels' side of `chaining.py`.
 
 A kernel takes part by having a `CHAINED: tl.constexpr` parameter, which `Plan.launch` fills in. It calls
-`release_next`, reads what `chained_launches` allows, and calls `wait_for_previous` before it reads anything
-else or writes at all. Every program must wait, even an idle one, since the next kernel waits only for this
-one. A kernel without the parameter is launched in the ordinary way, and may stand anywhere in a chain.
+`release_next`, usually first. It may read what `chained_launches` allows, and calls `wait_for_previous`
+before it reads anything else or writes at all.
+
+Every program must wait, even an idle one, since the next kernel waits only for this one. A kernel without
+the parameter is launched in the ordinary way, and may stand anywhere in a chain.
 """
 
 import triton

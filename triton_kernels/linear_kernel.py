@@ -84,11 +84,10 @@ def fxinject_linear(
     STEP: tl.constexpr,
     SLICES: tl.constexpr,
     IN_REGISTERS: tl.constexpr,
-    LATE: tl.constexpr,
     NORM_BLOCK: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    release_next(CHAINED and not LATE)
+    release_next(CHAINED)
     GATED: tl.constexpr = len(weights) > len(WIDTHS)
     row_block, block = 0, tl.program_id(0)
     if ROWS > 1:
@@ -109,7 +108,6 @@ def fxinject_linear(
     if ROWS <= 16:
         bias, up_bias = _load_biases(biases, section, columns, width, GATED)
     wait_for_previous(CHAINED)
-    release_next(CHAINED and LATE)
     if ROWS <= 16:
         loaded = load_operands(operands, (rows, columns[None, :]), (height, width))
     if ROWS == 1:
@@ -206,7 +204,6 @@ def _plan_launches(
         STEP=tile.step,
         IN_REGISTERS=tile.registers > 0,
         SLICES=tile.slices,
-        LATE=tile.late,
         NORM_BLOCK=norm_tile(depth).columns,
     )
     plan.results = [result, *kept] if keep_normed else [result]

@@ -28,7 +28,7 @@ def _single_row_tile(width: int, depth: int, gated: bool, normed: bool) -> Tile:
     if depth % 2048 and (normed or depth < 4096):
         return Tile(1, 8, 1024, warps=4)
     if depth == 8192 and not normed:
-        return Tile(1, 1, 8192, warps=8)
+        return Tile(1, 2, 8192, warps=8)
     return Tile(1, 4 if normed or 2048 < width <= 3072 else 2, 2048, warps=4)
 
 
@@ -65,9 +65,9 @@ def _unrolled_tile(
             if is_dense
             else _transposed_row_tile(card, width, gated)
         )
-    # The shorter side is the model's width, so all its products choose alike. They must: a processor changes
-    # its share of shared memory only when idle, and mixing the two kinds cost 30% on an H200.
-    is_narrow = min(width, depth) <= 2048 and depth >= 256
+    # On an H200, models of these widths gained up to 9%, and one of 1,536 lost 5%. The shorter side is the
+    # model's width, so all its products choose alike. They must: one of the other kind among them cost 30%.
+    is_narrow = min(width, depth) in (1024, 2048)
     if height <= FEW_ROWS and is_narrow and is_dense and weight.dtype.itemsize == 2 and card.capability >= 90:
         return _register_tile(width, depth, gated)
     return None
@@ -75,7 +75,7 @@ def _unrolled_tile(
 
 def _few_rows_tile(card: Card, width: int, gated: bool) -> Tile:
     if gated:
-        return Tile(16, 64, 128, warps=4, stages=5)
+        return Tile(16, 64, 128, warps=4, stages=4)
     # Thin results need narrow tiles to keep enough bytes in flight. All programs must be resident at once.
     each = ceil_div(width, 16 * card.processors)
     if each <= 3:

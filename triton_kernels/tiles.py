@@ -27,7 +27,6 @@ class Tile(NamedTuple):
     """How many warps share out a step among them, and not the rows or columns."""
     registers: int = 0
     """If set, few rows are multiplied without shared memory, in so many registers a thread."""
-    late: bool = False
 
 
 def ceil_div(size: int, block: int) -> int:
@@ -108,15 +107,15 @@ def attention_step_tile(
     lanes, programs = max(key_lanes, value_lanes), max(1, batch * key_heads * ceil_div(group, 16))
     on_tensor_cores = card.has_tensor_cores and itemsize == 2
     if most_keys <= FEW_KEYS:
-        # Small programs slip in between those of a wide model's products: 3 us a layer less, merge included.
+        # Small programs slip in between those of a wide model's products: 3 us a layer less on an H200.
         is_small = batch * key_heads * group <= card.processors // 2
         if is_small and (
             not on_tensor_cores or lanes > 128 or (batch == 1 and key_heads * group * lanes >= 4096)
         ):
-            return Tile(1, 0, 32, warps=4), FEW_KEYS // 32
+            return Tile(1, 0, 32, warps=2 if lanes <= 128 else 4), FEW_KEYS // 32
         fits = lanes <= 128 and FEW_KEYS * (key_lanes + value_lanes + 32) * itemsize <= card.shared_memory
         if on_tensor_cores and fits and programs <= 2 * card.processors:
-            return Tile(16, 0, FEW_KEYS, warps=8), 1
+            return Tile(16, 0, FEW_KEYS, warps=4 if lanes <= 64 and group == 1 else 8), 1
     # Many small programs, four to a processor, beat fewer with deeper pipelines.
     if on_tensor_cores:
         tile = Tile(16, 0, 64, warps=4, stages=2) if lanes <= 64 else Tile(16, 0, 32, warps=2, stages=2)
