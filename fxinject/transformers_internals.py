@@ -13,8 +13,6 @@ import torch
 from .torch_internals import set_compiled_call
 from .triton_kernels.cache import is_growing
 
-_LOOPS = ("_sample", "_beam_search")
-
 
 @dataclasses.dataclass
 class Request:
@@ -82,11 +80,49 @@ def _deferring(stock: Callable[..., Any]) -> Callable[..., Any]:
     return loop
 
 
+class _CheckedConfig:
+    """A model's configuration, known to hold no settings for generation."""
+
+    _get_generation_parameters = dict
+
+    def __init__(self, config: Any) -> None:
+        self._config = config
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._config, name)
+
+
+def _without_needless_check(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """transformers builds a whole default configuration at each call, to see which stray settings are new.
+
+    That takes as long as two tokens of a 1B model, and most configurations have no such setting at all.
+    """
+
+    @functools.wraps(stock)
+    def prepare(model: Any, *args: Any, **kwargs: Any) -> Any:
+        config, names = model.config, model.generation_config._get_default_generation_params()
+        if all(name == "use_cache" or getattr(config, name, None) is None for name in names):
+            vars(model)["config"] = _CheckedConfig(config)
+        try:
+            return stock(model, *args, **kwargs)
+        finally:
+            vars(model)["config"] = config
+
+    return prepare
+
+
+_WRAPPERS = {
+    "_sample": _deferring,
+    "_beam_search": _deferring,
+    "_prepare_generation_config": _without_needless_check,
+}
+
+
 @functools.cache
 def _with_deferring_loops(kind: type) -> type:
     """`generate` looks its loops up on the class."""
-    loops = {name: _deferring(getattr(kind, name)) for name in _LOOPS if hasattr(kind, name)}
-    return type(kind.__name__, (kind,), {**loops, "__module__": kind.__module__}) if loops else kind
+    methods = {name: wrap(getattr(kind, name)) for name, wrap in _WRAPPERS.items() if hasattr(kind, name)}
+    return type(kind.__name__, (kind,), {**methods, "__module__": kind.__module__}) if methods else kind
 
 
 class OwnGenerate:

@@ -64,6 +64,13 @@ def test_prompt_lookup_crops_the_cache_as_it_goes(pair):
     assert operators["fxinject::attention"]
 
 
+def test_a_setting_put_on_the_models_configuration_is_refused_as_in_eager():
+    model = build("gpt2")
+    model.config.num_beams = 2
+    with pytest.raises(ValueError, match="modified the pretrained model configuration"):
+        generate(compiled(model), **padded_batch())
+
+
 def test_a_static_cache(pair):
     fast, model = pair
     with fxinject.record() as reports:

@@ -26,12 +26,14 @@ from fxinject.triton_kernels.card import dot_precision
         "torch._dynamo.side_effects:SideEffects._get_modified_vars",
         "torch._inductor.codecache:write_atomic",
         "torch.fx.experimental.proxy_tensor:_extract_tensor_metadata",
+        "transformers:GenerationConfig._get_default_generation_params",
         "torch.nn.modules.module:_global_forward_hooks",
         *(
             f"transformers:GenerationMixin.{name}"
             for name in (
                 "_beam_search",
                 "_prefill",
+                "_prepare_generation_config",
                 "_sample",
                 "_update_model_kwargs_for_generation",
                 "_valid_auto_compile_criteria",

@@ -8,8 +8,8 @@ before, and from `place` where their keys and values lie. One recording then ser
 Keys lie densely as [slots, batch, key_heads, size], values likewise, both 16-byte aligned and of `q`'s
 dtype. Position `p` lies in slot `p % slots`. `new` is `[k, v]` for position `seen`, which the operator
 rotates, writes and attends to, or is empty, as in cross-attention. The live keys are those from
-`first = max(0, seen - window)` on; a `window` of 0 keeps them all. No position reaches `most_keys`, and column
-`p` of an operand belongs to position `p`. Other slots and columns may hold anything.
+`first = max(0, seen - window)` on; a `window` of 0 keeps them all. No position reaches `most_keys`, and
+column `p` of an operand belongs to position `p`. Other slots and columns may hold anything.
 
 With `origins`, as beam search gives, sequence `b` finds an earlier position `p` in row `origins[b, p]`.
 The other arguments mean what they do in `attention.py`. Returns `[result]`.
