@@ -15,7 +15,6 @@ import torch
 from torch import Tensor, fx
 
 from ..torch_internals import is_profiling, profiler_range
-from .chaining import mode
 
 
 class _Witness(threading.local):
@@ -37,7 +36,7 @@ class CallSite:
 
     def call(self, *args: Any) -> Any:
         with profiler_range(self._label):
-            return self._learn(args) if self._learns and not mode.chained else self._function(*args)
+            return self._learn(args) if self._learns else self._function(*args)
 
     def _learn(self, args: tuple[Any, ...]) -> Any:
         """Keeps the replay if it did all of the call's work: not if, say, a cache was grown around it."""
@@ -57,8 +56,8 @@ class CallSite:
         return results
 
     def quick(self) -> Callable[..., Any] | None:
-        """The replay to try first. A profile needs the label, and chained launches have their own."""
-        return None if is_profiling() or mode.chained else self.replay
+        """The replay to try first. A profile needs the label instead."""
+        return None if is_profiling() else self.replay
 
 
 def flat_call(site: CallSite, args: Sequence[Any]) -> tuple[Callable[..., Any], tuple[fx.Node, ...]]:
