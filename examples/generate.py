@@ -1,7 +1,6 @@
 """Generates text from a Hugging Face model on fxinject, and says what was fused."""
 
 import argparse
-import sys
 from typing import Any
 
 import torch
@@ -29,7 +28,6 @@ def main() -> None:
 
     model = torch.compile(model, backend="fxinject")
 
-    print(f"Compiling for {device}; a first call takes up to a minute.", file=sys.stderr)
     with fxinject.record() as reports:
         tokens = model.generate(**batch, max_new_tokens=arguments.tokens, pad_token_id=tokenizer.pad_token_id)
     print(*tokenizer.batch_decode(tokens, skip_special_tokens=True), sep="\n\n", end="\n\n")

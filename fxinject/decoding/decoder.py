@@ -45,11 +45,9 @@ def _require_ordinary(request: Request) -> None:
 
 class Decoder:
     def __init__(self, model: Any, compiler: Compiler, dynamic: bool | None) -> None:
-        self._model, self._programs, self._recordings = (
-            model,
-            Programs(model, compiler, dynamic),
-            Recordings(),
-        )
+        self._model = model
+        self._programs = Programs(model, compiler, dynamic)
+        self._recordings = Recordings()
         self.batch_sizes: set[int] = set()
 
     def __call__(self, request: Request, stock: Callable[[], Any]) -> Any:
@@ -75,13 +73,8 @@ class Decoder:
         state = State(prompt, request.arguments, advanced(self._model, outputs, request.arguments))
         with request.decoding():
             step = self._programs.find(state, beams=rules.kind.beams > 1)
-        loop = Loop(
-            self._recordings,
-            step,
-            state,
-            rules,
-            bool(config.return_dict_in_generate and config.output_logits),
-        )
+        keeps_logits = bool(config.return_dict_in_generate and config.output_logits)
+        loop = Loop(self._recordings, step, state, rules, keeps_logits)
         # Some models return logits for the whole prompt, which need not stay in memory.
         logits, outputs.logits = outputs.logits[:, -1].clone(), None
         return loop, logits
@@ -98,6 +91,5 @@ class Decoder:
         if not config.output_scores:
             result.pop("sequences_scores", None)
         result |= {"scores": tuple(loop.scores) or None, "logits": tuple(loop.logits) or None}
-        return _OUTPUTS[config.num_beams > 1, self._model.config.is_encoder_decoder](
-            **result, **{state.cache_name: state.cache}
-        )
+        kind = _OUTPUTS[config.num_beams > 1, self._model.config.is_encoder_decoder]
+        return kind(**result, **{state.cache_name: state.cache})

@@ -28,7 +28,8 @@ from ..torch_internals import (
     python_side_effects,
     size_carrier,
 )
-from .state import Item, State, is_known_change, step_function
+from .state import Item, State
+from .step import is_known_change, step_function
 
 log = logging.getLogger(__name__)
 
