@@ -35,6 +35,8 @@ TUNED: dict[str, Shape] = {
             "hidden_size": 2560,
             "num_layers": 32,
             "num_heads": 20,
+            # It does not scale its scores. With the default of 0.02, rounding would swamp the logit check.
+            "initializer_range": 0.006,
             "attention_types": [[["global", "local"], 16]],
         },
     ),

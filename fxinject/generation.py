@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,7 +24,7 @@ class _Rehearsed(Exception):
 
 @dataclasses.dataclass
 class Generation:
-    model: torch.nn.Module
+    model: Any
     compiler: Compiler
     flags: dict[str, Any]
     _calls: dict[torch.nn.Module, Any] = dataclasses.field(default_factory=dict)
@@ -36,7 +37,7 @@ class Generation:
         result = generate_through(self._compiled_call, self._decoder, self.model, args, kwargs)
         self.compiler.tally.warn_if_nothing_fused()
         if sizes < _MANY_BATCH_SIZES <= len(self._decoder.batch_sizes) and not hook_identities(self.model):
-            self._compile_for_one_row(args, {**kwargs, "streamer": None})
+            self._compile_for_size_one(args, {**kwargs, "streamer": None})
         return result
 
     @functools.cached_property
@@ -50,20 +51,29 @@ class Generation:
             self._calls[module] = torch.compile(with_own_frame(module), backend=self.compiler, **self.flags)
         return self._calls[module]
 
-    def _compile_for_one_row(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Dynamo's graphs for any batch size exclude 1. Where sizes vary it will come, at no good time."""
+    def _compile_for_size_one(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Dynamo's graphs for any size exclude 1. Where sizes vary it will come, at no good time."""
 
         def rehearse(request: Request, stock: Callable[[], Any]) -> None:
             self._decoder.prepare(request)
             raise _Rehearsed
 
-        tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
-        if len({each.shape[:1] for each in tensors}) == 1 and tensors[0].ndim:
+        shapes = {each.shape for each in (*args, *kwargs.values()) if isinstance(each, Tensor)}
+        if len({shape[:1] for shape in shapes}) != 1:
+            return
+        cuts: list[Any] = [np.s_[:1]]
+        if len(shapes) == 1 and not self.model.config.is_encoder_decoder:  # A source is never that short.
+            cuts += [np.s_[:, -1:], np.s_[:1, -1:]]
+        for cut in cuts:
             with contextlib.suppress(Exception):  # The caller did not ask for this call.
-                args = tuple(map(_first_row, args))
-                kwargs = {name: _first_row(each) for name, each in kwargs.items()}
-                generate_through(self._compiled_call, rehearse, self.model, args, kwargs)
+                cut_args = tuple(_part_of(each, cut) for each in args)
+                cut_kwargs = {name: _part_of(each, cut) for name, each in kwargs.items()}
+                generate_through(self._compiled_call, rehearse, self.model, cut_args, cut_kwargs)
 
 
-def _first_row(argument: Any) -> Any:
-    return argument[:1].clone() if isinstance(argument, Tensor) else argument
+def _part_of(argument: Any, cut: Any) -> Any:
+    return (
+        argument[cut].clone(memory_format=torch.contiguous_format)
+        if isinstance(argument, Tensor)
+        else argument
+    )

@@ -54,7 +54,7 @@ def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 
 
 def leave_pool(device: torch.device, pool: Any) -> None:
-    """After a capture has failed, some versions go on allocating from its pool and refuse another capture."""
+    """After a capture has failed, some versions' allocator still takes it to be under way."""
     with contextlib.suppress(RuntimeError):
         torch._C._cuda_endAllocateToPool(device.index, pool)
 

@@ -13,6 +13,7 @@ from ..search import GENERATOR_LOCK
 from ..torch_internals import leave_pool
 
 _CAPTURING = threading.Lock()
+_FAILED: list[torch.cuda.CUDAGraph] = []
 
 
 class _Lane:
@@ -58,7 +59,10 @@ def record(work: Callable[[], None], device: torch.device) -> torch.cuda.CUDAGra
             try:
                 graph.capture_end()
             except RuntimeError:
+                # PyTorch's allocator of pinned memory stays bound to this pool, and refers to this graph.
                 leave_pool(device, pool)
+                lane.graphs.clear()
+                _FAILED.append(graph)
                 raise
         lane.graphs.add(graph)
     return graph

@@ -304,7 +304,7 @@ def test_deleting_the_model_frees_its_weights():
 
 
 def test_random_batches_and_lengths_soon_stop_compiling():
-    fast, model = pair_of("llama", num_hidden_layers=1)
+    fast, model = pair_of("gpt2")
     for lengths in [(5, 5), (9, 2, 4), (7, 6, 7, 7)]:
         generate(fast, **padded_batch(lengths, max(lengths) + 1))
     with fxinject.record() as reports:
@@ -315,6 +315,8 @@ def test_random_batches_and_lengths_soon_stop_compiling():
                 "min_new_tokens": tokens,
             }
             assert torch.equal(generate(fast, **arguments), generate(model, **arguments))
+        for lengths in [(1,), (1,) * 6]:
+            assert_generates_as_eager(fast, model, **padded_batch(lengths))
     assert not reports
 
 
