@@ -45,8 +45,8 @@ def _require_ordinary(request: Request) -> None:
 
 class Decoder:
     def __init__(self, model: Any, compiler: Compiler, dynamic: bool | None) -> None:
-        self._model = model
-        self._programs = Programs(model, compiler, dynamic)
+        self._model, self._dynamic = model, bool(dynamic)
+        self._programs = Programs(model, compiler)
         self._recordings = Recordings()
         self.batch_sizes: set[int] = set()
 
@@ -71,8 +71,9 @@ class Decoder:
         with expecting(positions_to_hold(prompt.shape[1] + 1, rules.max_length) - prompt.shape[1]):
             outputs = request.prefill()
         state = State(prompt, request.arguments, advanced(self._model, outputs, request.arguments))
+        batch_varies = self._dynamic or not self.batch_sizes <= {state.batch}
         with request.decoding():
-            step = self._programs.find(state, beams=rules.kind.beams > 1)
+            step = self._programs.find(state, rules.kind.beams > 1, batch_varies)
         keeps_logits = bool(config.return_dict_in_generate and config.output_logits)
         loop = Loop(self._recordings, step, state, rules, keeps_logits)
         # Some models return logits for the whole prompt, which need not stay in memory.

@@ -142,8 +142,8 @@ class _StepCompiler(Compiler):
 class Programs:
     """One model's compiled steps."""
 
-    def __init__(self, model: Any, compiler: Compiler, dynamic: bool | None) -> None:
-        self._model, self._compiler, self._dynamic = model, compiler, dynamic
+    def __init__(self, model: Any, compiler: Compiler) -> None:
+        self._model, self._compiler = model, compiler
         self._frames: dict[Any, Callable[..., Any]] = {}
         self._failures: dict[Any, str] = {}
 
@@ -153,13 +153,13 @@ class Programs:
         frame = with_own_frame(step_function(self._model, items, device))
         return torch.compile(frame, backend=compiler, fullgraph=True)
 
-    def find(self, state: State, beams: bool) -> Step:
+    def find(self, state: State, beams: bool, batch_varies: bool) -> Step:
         key = (tuple(state.items), state.device, beams)
         frame = self._frames.get(key) or self._frames.setdefault(key, self._frame(*key))
         # Dynamo keeps no guards for a trace that failed. Hooks are what usually comes and goes.
         if self._failures and (reason := self._failures.get((key, hook_identities(self._model)))):
             raise Unsupported(reason)
-        batch = size_carrier(state.batch, varies=bool(self._dynamic))
+        batch = size_carrier(state.batch, batch_varies)
         try:
             frame(state.others, batch, size_carrier(state.length, True), size_carrier(state.source, True))
         except _Found as found:
