@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from .shapes import TUNED, UNTUNED
+from .shapes import MAIN, OTHERS
 
 OURS = "fxinject"
 PEERS = ("eager", "inductor", "inductor-tuned")
@@ -18,7 +18,7 @@ CASES = {
     "sampling": "top-k with top-p, and a streamer, beside greedy search",
     "beams": "BART with 4 beams",
     "long": "decoding alone, after a prompt of 16,384 tokens",
-    "untuned": "models that no kernel was tuned on, also through pipeline()",
+    "others": "three more families, also through pipeline()",
     "batches": "fxinject alone at batch 4 and 64",
     "churn": "200 calls of random batch and length",
     "startup": "the first call with empty caches, and in a second process",
@@ -71,7 +71,7 @@ def trials_of(
 
     match case:
         case "generate":
-            return trials(chosen or list(TUNED), [base], peers)
+            return trials(chosen or list(MAIN), [base], peers)
         case "padded":
             return trials([SMALL, LARGE], [replace(base, batch=16, is_padded=True)], peers)
         case "sampling":
@@ -81,9 +81,9 @@ def trials_of(
         case "long":
             prompt = 64 if is_tiny else 16384
             return trials([LARGE], [replace(base, prompt=prompt, tokens=base.tokens + 16, discount=16)])
-        case "untuned":
-            for_text = [name for name in UNTUNED if "whisper" not in name]
-            return trials(list(UNTUNED), [base], peers) + trials(for_text, manners("pipeline"), peers)
+        case "others":
+            for_text = [name for name in OTHERS if "whisper" not in name]
+            return trials(list(OTHERS), [base], peers) + trials(for_text, manners("pipeline"), peers)
         case "batches":
             return trials([SMALL, LARGE], [replace(base, batch=batch) for batch in (4, 64)])
     return []

@@ -20,7 +20,7 @@ def _both_sides(**sizes: int) -> dict[str, int]:
 
 
 _LLAMA_3 = {"vocab_size": 128256, "rope_theta": 500000.0, "max_position_embeddings": 131072}
-TUNED: dict[str, Shape] = {
+MAIN: dict[str, Shape] = {
     "gpt2": ("gpt2", {}),
     "bart-large": ("bart", {}),
     "llama-3.2-1b": ("llama", {**_LLAMA_3, **_sizes(2048, 8192, 16, 32, 8), "tie_word_embeddings": True}),
@@ -43,7 +43,7 @@ TUNED: dict[str, Shape] = {
     "gpt-j-6b": ("gptj", {}),
     "llama-3-8b": ("llama", {**_LLAMA_3, **_sizes(4096, 14336, 32, 32, 8)}),
 }
-UNTUNED: dict[str, Shape] = {
+OTHERS: dict[str, Shape] = {
     "whisper-small": (
         "whisper",
         {"d_model": 768, **_both_sides(layers=12, attention_heads=12, ffn_dim=3072)},
@@ -54,7 +54,7 @@ UNTUNED: dict[str, Shape] = {
     ),
     "qwen2.5-7b": ("qwen2", {**_sizes(3584, 18944, 28, 28, 4), "vocab_size": 152064, "rope_theta": 1e6}),
 }
-SHAPES = TUNED | UNTUNED
+SHAPES = MAIN | OTHERS
 
 TINY = {
     **_sizes(64, 96, 2, 4, 2),

@@ -128,7 +128,7 @@ class Compiler:
             if stepping:
                 stepping(graph)
             may_skip = self.generates and not self.options.inductor
-            pays = not may_skip or inductor_pays_in_generate(graph, inputs, bool(stepping))
+            pays = not may_skip or inductor_pays_in_generate(graph)
             facts.for_inductor = self._allows_inductor(inputs) and pays
             if not facts.for_inductor:
                 note_call_forms(graph)

@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 
 from .passes.direct import leftover_launches
@@ -14,6 +13,7 @@ from .report import Miss, Report, first_line
 from .store import SOURCE_HASH
 from .torch_internals import InductorFailure, arguments, compile_with_inductor
 from .triton_kernels.attention import attention
+from .triton_kernels.attention_step import attention_step
 from .triton_kernels.call_site import CallSite, flat_call
 from .triton_kernels.registry import new_site
 
@@ -34,22 +34,14 @@ STEP_SETTINGS = {
     "reorder_for_peak_memory": False,
 }
 _FEW_LAUNCHES = 48
-_BYTES_READ_IN_A_LAUNCH = 5 * 10**6
-"""What a card reads while one tiny kernel of a CUDA graph runs."""
 
 
-def weight_bytes(inputs: Sequence[Any]) -> int:
-    return sum(each.nbytes for each in inputs if isinstance(each, torch.nn.Parameter))
-
-
-def inductor_pays_in_generate(graph: fx.Graph, inputs: Sequence[Any], is_step: bool) -> bool:
-    """It doubles the wait for the first call, and often has only a mask and some tables to fuse."""
-    if is_step:
-        return leftover_launches(graph) * _BYTES_READ_IN_A_LAUNCH > 0.015 * weight_bytes(inputs)
-    runs_once_a_token = any(
+def inductor_pays_in_generate(graph: fx.Graph) -> bool:
+    """It lengthens the first call, and a prompt often leaves it only a mask and some tables to fuse."""
+    runs_once_a_token = graph.find_nodes(op="call_function", target=attention_step) or any(
         arguments(each)["past"] for each in graph.find_nodes(op="call_function", target=attention)
     )
-    return runs_once_a_token or leftover_launches(graph) > _FEW_LAUNCHES
+    return bool(runs_once_a_token) or leftover_launches(graph) > _FEW_LAUNCHES
 
 
 def through_inductor(

@@ -1,5 +1,6 @@
 """Prepares a graph to run as it stands, at little cost to the host."""
 
+import operator
 from typing import Any
 
 from torch import SymInt, Tensor
@@ -28,7 +29,7 @@ def collapse_views(graph: Graph) -> None:
         base = node
         while _is_view(base):
             base = source(base)
-        if base is not node and node.users and base.args and is_fused(source(base)):
+        if base is not node and node.users and base.target is operator.getitem and is_fused(source(base)):
             view, viewed = value(node), source(node)
             offset = view.storage_offset() - value(base).storage_offset()
             node.target, node.args, node.kwargs = restrided, (base, (*view.shape,), view.stride(), offset), {}

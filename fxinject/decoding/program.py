@@ -15,7 +15,6 @@ from torch import SymInt, fx
 from ..capture import CannotCapture
 from ..compiler import Compiler
 from ..frames import with_own_frame
-from ..lowering import weight_bytes
 from ..passes.sizes import size_text
 from ..passes.stepping import Part, Stepping
 from ..report import Miss, Report, first_line
@@ -136,7 +135,8 @@ class _StepCompiler(Compiler):
         others = [each for each in conditions if each not in bounds]
         self.tally.add(Report(facts.report.fused + Counter(loop=1), facts.report.missed))
         checks = as_function(bounds), as_function(others) if others else None
-        return Program(run, stepping, weight_bytes(inputs), symbols, *checks)
+        weight_bytes = sum(each.nbytes for each in inputs if isinstance(each, torch.nn.Parameter))
+        return Program(run, stepping, weight_bytes, symbols, *checks)
 
 
 class Programs:

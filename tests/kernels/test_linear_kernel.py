@@ -46,7 +46,7 @@ def plain(x, weight):
     return x, [weight], [], [], "", x.dtype, [], "", False, False
 
 
-@pytest.mark.parametrize("depth", [4099, 0])
+@pytest.mark.parametrize("depth", [0, 1152, 3584, 4099, 18944])
 def test_one_row_of_any_length(depth):
     x, weight = torch.randn(1, depth, device=DEVICE), torch.randn(5, depth, device=DEVICE)
     assert_kernel_matches_reference(linear_kernel, linear, *plain(x, weight))
