@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from . import store
 from .capture import CannotCapture, capture, require_plain_tensors
 from .gradients import needs_gradients, with_gradients
-from .lowering import building_first, directly, inductor_pays_in_generate, through_inductor
+from .lowering import building_first, directly, inductor_pays_in_generate, runs_on_cuda, through_inductor
 from .options import Options
 from .passes.cleanup import has_effect
 from .passes.direct import collapse_views, note_call_forms
@@ -112,8 +112,7 @@ class Compiler:
         return building_first(compiled, inputs) if facts.can_run_twice else compiled, facts
 
     def _allows_inductor(self, inputs: Sequence[Any]) -> bool:
-        on_cuda = any(isinstance(each, Tensor) and each.is_cuda for each in inputs)
-        return on_cuda if self.options.inductor is None else self.options.inductor
+        return runs_on_cuda(inputs) if self.options.inductor is None else self.options.inductor
 
     def _rewritten(
         self, graph: fx.GraphModule, inputs: Sequence[Any], stepping: Stepping | None

@@ -36,6 +36,10 @@ STEP_SETTINGS = {
 _FEW_LAUNCHES = 48
 
 
+def runs_on_cuda(inputs: Sequence[Any]) -> bool:
+    return any(isinstance(each, Tensor) and each.is_cuda for each in inputs)
+
+
 def inductor_pays_in_generate(graph: fx.Graph) -> bool:
     """It lengthens the first call, and a prompt often leaves it only a mask and some tables to fuse."""
     runs_once_a_token = graph.find_nodes(op="call_function", target=attention_step) or any(
@@ -68,7 +72,7 @@ def directly(module: fx.GraphModule) -> Callable[..., Any]:
 
 def building_first(function: Callable[..., Any], inputs: Sequence[Any]) -> Callable[..., Any]:
     """Precedes the first call with a dry run, which builds all of its kernels at once."""
-    if not any(isinstance(each, Tensor) and each.is_cuda for each in inputs):
+    if not runs_on_cuda(inputs):
         return function
     is_built = False
 

@@ -41,12 +41,7 @@ class Request:
     def prefill(self) -> Any:
         """Runs the prompt. If transformers' loop follows, it gets this result and does not run it again."""
         outputs = [self.model._prefill(self.prompt, self.config, self.arguments)]
-
-        def remembered(*args: Any, **kwargs: Any) -> Any:
-            del self.model._prefill
-            return outputs.pop()
-
-        vars(self.model)["_prefill"] = remembered
+        vars(self.model)["_prefill"] = lambda *args, **kwargs: outputs.pop()
         return outputs[0]
 
     def decoding(self) -> contextlib.AbstractContextManager[None]:
@@ -95,7 +90,7 @@ class _CheckedConfig:
 def _without_needless_check(stock: Callable[..., Any]) -> Callable[..., Any]:
     """transformers builds a whole default configuration at each call, to see which stray settings are new.
 
-    That takes as long as two tokens of a 1B model, and most configurations have no such setting at all.
+    That is about a tenth of a call's host time, and most configurations have no such setting at all.
     """
 
     @functools.wraps(stock)

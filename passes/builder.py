@@ -1,11 +1,11 @@
 """Adds nodes to a graph. Views are simplified as they are built, so each chain has one spelling."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Node, map_arg
+from torch.fx import Graph, Node, map_arg
 
 from .cleanup import erase_if_dead
 from .nodes import (
@@ -21,6 +21,7 @@ from .nodes import (
     count,
     dtype,
     inputs,
+    is_pinned,
     is_widening,
     rank,
     same,
@@ -137,3 +138,13 @@ def _sink_users(node: Node) -> None:
         if user < node:
             node.append(user)
             _sink_users(user)
+
+
+def hoist(graph: Graph, may_move: Callable[[Node], bool]) -> None:
+    """Moves to the front, in order, each such node that needs only inputs and other nodes that have moved."""
+    placeholders = graph.find_nodes(op="placeholder")
+    early, last = {node for node in placeholders if not is_pinned(node)}, max(placeholders, default=None)
+    for node in list(graph.nodes):
+        if last and may_move(node) and early.issuperset(node.all_input_nodes):
+            last.append(node)
+            early.add(last := node)

@@ -5,7 +5,7 @@ from typing import cast
 
 from torch.fx import Graph
 
-from .builder import Builder
+from .builder import Builder, hoist
 from .cleanup import clean_up
 from .nodes import VIEWS, calls, inputs, is_pinned, is_tensor, packet, source
 from .respell_arithmetic import moment_of_pair
@@ -27,14 +27,5 @@ def canonicalise(graph: Graph) -> None:
         if new is not None:
             node.replace_all_uses_with(new)
     clean_up(graph)
-    _hoist_views_of_inputs(graph)
-
-
-def _hoist_views_of_inputs(graph: Graph) -> None:
-    """Weights are then ready wherever a fused operator comes to stand."""
-    early = {node for node in graph.nodes if node.op == "placeholder" and not is_pinned(node)}
-    last = max(graph.find_nodes(op="placeholder"), default=None)
-    for node in list(graph.nodes):
-        if last and calls(node, *VIEWS) and early.issuperset(node.all_input_nodes):
-            last.append(node)
-            early.add(last := node)
+    # Weights are then ready wherever a fused operator comes to stand.
+    hoist(graph, lambda node: calls(node, *VIEWS))

@@ -25,6 +25,7 @@ from .nodes import (
     inputs,
     is_tensor,
     keeps_rows,
+    main_result,
     rank,
     same,
     same_shape,
@@ -35,10 +36,6 @@ from .nodes import (
 
 def _calls_of(graph: Graph, target: Any) -> list[Node]:
     return list(graph.find_nodes(op="call_function", target=target))
-
-
-def _result(node: Node) -> Node:
-    return next(user for user in node.users if user.args[1] == 0)
 
 
 def _rebuilt(b: Builder, node: Node, **changes: Any) -> list[Node]:
@@ -80,7 +77,7 @@ def fold_caches(graph: Graph, grow: bool) -> int:
         result, *extended = _rebuilt(Builder(node), node, k=keys[-1], v=values[-1], past=past, cache=mode)
         for old, new in zip(caches, extended, strict=True):
             replace(old, new)
-        replace(_result(node), result)
+        replace(main_result(node), result)
         folded += 1
     return folded
 
@@ -131,7 +128,7 @@ def _merge(siblings: list[Node]) -> None:
     edges = list(accumulate((shape(weight)[0] for weight in weights), initial=0))
     sections = [b.slice(merged, 1, start, stop) for start, stop in pairwise(edges)]
     for node, section in zip(siblings, sections, strict=True):
-        replace(_result(node), section)
+        replace(main_result(node), section)
 
 
 def fold_norms(graph: Graph) -> None:
@@ -146,7 +143,7 @@ def fold_norms(graph: Graph) -> None:
         keep = len(normed.users) > 1
         prologue = {"norm_operands": operands, "prologue": formula, "centred": centred, "keep_normed": keep}
         result, *kept = _rebuilt(Builder(node), node, x=x, **prologue)
-        replace(_result(node), result)
+        replace(main_result(node), result)
         if keep:
             replace(normed, kept[0])
 
@@ -168,7 +165,7 @@ def fold_residuals(graph: Graph) -> None:
             b = Builder(node)
             result, new_total = _rebuilt(b, node, x=b.rows(terms[0]), residual=b.rows(terms[1]))
             replace(total, b.reshape(new_total, shape(total)))
-            replace(_result(node), result)
+            replace(main_result(node), result)
 
 
 def spell_out_outer_products(graph: Graph) -> None:

@@ -103,6 +103,11 @@ def is_fused(node: object) -> bool:
     return isinstance(node, Node) and getattr(node.target, "namespace", None) == "fxinject"
 
 
+def main_result(fused: Node) -> Node:
+    """The first of the results that a fused operator returns as a list."""
+    return next(user for user in fused.users if user.args[1] == 0)
+
+
 def is_widening(node: Node) -> bool:
     """Whether the node is a cast that loses nothing."""
     return calls(node, CAST) and dtype(node) == torch.float32 and dtype(source(node)) in KERNEL_DTYPES

@@ -17,7 +17,7 @@ from ..torch_internals import arguments
 from ..triton_kernels.attention import attention
 from ..triton_kernels.attention_step import attention_step
 from ..triton_kernels.linear import linear
-from .builder import Builder, replace
+from .builder import Builder, hoist, replace
 from .cleanup import clean_up
 from .nodes import (
     CAT,
@@ -32,6 +32,7 @@ from .nodes import (
     is_pinned,
     is_random,
     is_tensor,
+    main_result,
     same,
     shape,
     source,
@@ -108,7 +109,6 @@ class Stepping:
         origins = _add_input(graph, tokens.new_empty(tokens.shape, dtype=torch.int32)) if self.beams else None
 
         first = Builder(max(graph.find_nodes(op="placeholder")).next)
-        length = first.call(aten.add.Tensor, newest, 1)
         for row, place in enumerate(caches):
             where = first.slice(first.reshape(first.slice(places, 0, row, row + 1), [PLACE_WIDTH]), 0, 0, 3)
             held, (role, window) = self._state[place : place + 2], self.parts[place]
@@ -123,12 +123,10 @@ class Stepping:
             elif part.role is Role.SOURCE and old is not new:
                 raise NearMiss("it replaces what the encoder left")
         graph.output_node().args = ((logits, *columns.values()),)
-        # Keeps the scalar alive, since the rules below have yet to use it.
-        length.meta["pinned"] = True
         clean_up(graph)
-        del length.meta["pinned"]
         _require_replayable(graph, tokens.device)
 
+        length = Builder(max(graph.find_nodes(op="placeholder")).next).call(aten.add.Tensor, newest, 1)
         scalars: Any = ((length_size, length), (source_size, source_length))
         pad(graph, Lengths(graph, {size.node.expr: node for size, node in scalars if _is_symbolic(size)}))
         results = graph.output_node().args[0]
@@ -143,10 +141,10 @@ class Stepping:
             )
         graph.output_node().args = (results[:1],)
         clean_up(graph)
-        self._drop_unused_state(graph)
-        added = map(value, graph.find_nodes(op="placeholder")[-len(self.used) - 3 - self.beams :])
+        added = map(value, filter(None, [*self._used_state(graph), newest, source_length, places, origins]))
         self._added = [([*map(size_text, each.shape)], each.dtype, each.device) for each in added]
-        _hoist_what_precedes_the_layers(graph)
+        # Masks and tables move to the front, so that the fused kernels follow each other directly.
+        hoist(graph, _is_leftover)
         self.has_stable_weights = all(
             map(_reads_only_inputs_early, graph.find_nodes(op="call_function", target=linear))
         )
@@ -159,15 +157,17 @@ class Stepping:
             for sizes, dtype, device in self._added
         ]
 
-    def _drop_unused_state(self, graph: Graph) -> None:
-        for place, (part, node) in enumerate(zip(self.parts, self._state, strict=True)):
+    def _used_state(self, graph: Graph) -> list[Node]:
+        """Drops the rest, and lets go of all of it, since nodes cannot be stored."""
+        state, self._state = self._state, []
+        for place, (part, node) in enumerate(zip(self.parts, state, strict=True)):
             if not node.users:
                 graph.erase_node(node)
             elif part.role in CACHES:
                 raise NearMiss("it reads a cache outside a fused attention")
             else:
                 self.used.append(place)
-        self._state = []
+        return [state[place] for place in self.used]
 
 
 def _is_symbolic(size: Any) -> bool:
@@ -195,7 +195,7 @@ def _to_step(node: Node, new: list[Node], *whereabouts: Any) -> None:
     (result,) = Builder(node).fused(
         attention_step, given["q"], new, *map(given.get, names), *whereabouts, *sizes
     )
-    next(user for user in node.users if user.args[1] == 0).replace_all_uses_with(result)
+    main_result(node).replace_all_uses_with(result)
 
 
 def _append_in_place(held: list[Node], after: list[Node], *whereabouts: Any) -> None:
@@ -240,15 +240,9 @@ def _require_replayable(graph: Graph, device: torch.device) -> None:
             raise NearMiss("it uses tensors on more than one device")
 
 
-def _hoist_what_precedes_the_layers(graph: Graph) -> None:
-    """Masks and tables move to the front, so that the fused kernels follow each other directly."""
-    early = set(graph.find_nodes(op="placeholder"))
-    last = max(early)
-    for node in list(graph.nodes):
-        stays = is_fused(node) or node.target is aten.index_copy_.default
-        if node.op in ("call_function", "get_attr") and not stays and early.issuperset(node.all_input_nodes):
-            last.append(node)
-            early.add(last := node)
+def _is_leftover(node: Node) -> bool:
+    stays = is_fused(node) or node.target is aten.index_copy_.default
+    return node.op in ("call_function", "get_attr") and not stays
 
 
 def _reads_only_inputs_early(node: Node) -> bool:

@@ -44,13 +44,8 @@ class Loop:
         self._source_capacity = wider if source and step.longest(lengths, wider) >= self._limit else source
         self._stream = torch.cuda.current_stream(state.device) if state.device.type == "cuda" else None
         # A deep queue rides out the host's pauses, but wastes steps at the end, so only short ones get it.
-        self._ahead = (
-            _STEPS_AHEAD_ON_CPU
-            if not self._stream
-            else 1
-            if step.program.weight_bytes > _LARGE_MODEL_BYTES
-            else 3
-        )
+        depth = 1 if step.program.weight_bytes > _LARGE_MODEL_BYTES else 3
+        self._ahead = depth if self._stream else _STEPS_AHEAD_ON_CPU
         self._keeps_logits = keeps_logits
         self.scores: list[Tensor] = []
         self.logits: list[Tensor] = []

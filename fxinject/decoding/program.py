@@ -119,17 +119,14 @@ class _StepCompiler(Compiler):
                     f"it changes a Python object, as a hook might: {changed} {attribute}".strip()
                 )
         run, facts = self.fuse(graph, inputs, Stepping(self.parts, self.beams))
-        stepping, sizes = (
-            facts.stepping,
-            {place: each for place, each in enumerate(inputs) if isinstance(each, SymInt)},
-        )
+        stepping = facts.stepping
         assert stepping
+        sizes = {place: each for place, each in enumerate(inputs) if isinstance(each, SymInt)}
         symbols = {place: size_text(each) for place, each in sizes.items()}
         padded = {name for name in (stepping.length, stepping.source_length) if not name.isdigit()}
         conditions = conditions_on([each.node.expr for each in sizes.values() if size_text(each) in padded])
-        if not padded.union(str(name) for each in conditions for name in each.free_symbols) <= {
-            *symbols.values()
-        }:
+        needed = padded.union(str(name) for each in conditions for name in each.free_symbols)
+        if not needed.issubset(symbols.values()):
             raise CannotCapture("it ties the length to another size")
         bounds = [each for each in conditions if _is_linear_bound(each)]
         others = [each for each in conditions if each not in bounds]
