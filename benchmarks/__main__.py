@@ -56,10 +56,11 @@ def _run(options: argparse.Namespace, startup: Startup | None, lock: Path) -> bo
 
     from .bench import be_quiet
     from .models import DEVICE, build
+    from .ranks import shard, shares
     from .report import report
     from .schedule import Result, Round, note, start_method
 
-    if DEVICE != "cuda" and not options.tiny:
+    if DEVICE != "cuda" and not options.tiny and options.cases != ["shares"]:
         sys.exit("The benchmarks need a CUDA GPU, or --tiny.")
     be_quiet()
     card, ceiling = (torch.cuda.get_device_name(), _read_ceiling()) if DEVICE == "cuda" else ("CPU", 1e11)
@@ -88,6 +89,10 @@ def _run(options: argparse.Namespace, startup: Startup | None, lock: Path) -> bo
     for case, own in cases.items():
         if own:
             print(*report(case, own, results, ceiling), sep="\n", flush=True)
+    if "shares" in cases:
+        print(*shares(dtype, options.tiny), sep="\n", flush=True)
+    if "shard" in cases:
+        print(*shard(base, dtype, ceiling, options), sep="\n", flush=True)
     if startup:
         is_good &= startup.measure(build(LARGE, dtype, options.tiny), base, options.overlap, options.patience)
     # Not every way of compiling beam search works, which is no fault of the run.

@@ -15,16 +15,20 @@ from .shapes import SHAPES, TINY
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def build(name: str, dtype: torch.dtype, is_tiny: bool) -> Any:
+def config_for(name: str, is_tiny: bool) -> Any:
     model_type, settings = SHAPES[name]
     if is_tiny:
         known = vars(hf.AutoConfig.for_model(model_type))
         settings = settings | {setting: size for setting, size in TINY.items() if setting in known}
-    config = hf.AutoConfig.for_model(model_type, **settings)
+    return hf.AutoConfig.for_model(model_type, **settings)
+
+
+def build(name: str, dtype: torch.dtype, is_tiny: bool) -> Any:
+    config = config_for(name, is_tiny)
     auto = hf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else hf.AutoModelForCausalLM
     torch.manual_seed(0)
     with torch.device(DEVICE):
-        auto = hf.AutoModelForSpeechSeq2Seq if model_type == "whisper" else auto
+        auto = hf.AutoModelForSpeechSeq2Seq if config.model_type == "whisper" else auto
         return auto.from_config(config, dtype=dtype).eval()
 
 

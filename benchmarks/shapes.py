@@ -54,7 +54,7 @@ OTHERS: dict[str, Shape] = {
     ),
     "qwen2.5-7b": ("qwen2", {**_sizes(3584, 18944, 28, 28, 4), "vocab_size": 152064, "rope_theta": 1e6}),
 }
-SHAPES = MAIN | OTHERS
+SHAPES = MAIN | OTHERS | {"llama-3-70b": ("llama", {**_LLAMA_3, **_sizes(8192, 28672, 80, 64, 8)})}
 
 TINY = {
     **_sizes(64, 96, 2, 4, 2),

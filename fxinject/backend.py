@@ -8,10 +8,12 @@ import torch
 from torch import fx
 
 from .compiler import Compiler
-from .frames import with_own_frame
+from .frames import module_behind, with_own_frame
 from .garbage import no_collection
 from .module import CompiledModule, take_over_generate
 from .options import parse_options
+from .parallel.agreement import in_step
+from .parallel.joining import place
 from .progress import stage
 from .report import Report, combined, record
 from .torch_internals import (
@@ -58,9 +60,14 @@ def _on_compile(call: CompileCall, target: Any, stock: Callable[[Any], Any]) -> 
     if isinstance(target, OptimizedModule):  # Compiled before, as when a notebook cell runs again.
         target = original_module(target)
     compiled = stock(target)
-    if isinstance(target, torch.nn.Module):
+    model = target if isinstance(target, torch.nn.Module) else module_of_call(target)
+    if model is not None and compiler.options.tensor_parallel is not False:
+        place(model, compiler.options.tensor_parallel)
+    if model is target:
         return CompiledModule.take_over(compiled, compiler, call.flags)
-    if (model := module_of_call(target)) is not None:  # `model.compile()`
+    if compiler.team and not compiler.generates:  # `generate` checks once, for all of its calls.
+        compiled = in_step(compiled, compiler.team, module_behind(target) if model is None else model)
+    if model is not None:  # `model.compile()`
         take_over_generate(model, compiled, compiler, call.flags)
     return compiled
 

@@ -8,6 +8,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.traceback import preserve_node_meta
 
+from .parallel.shards import SplitCache
 from .passes.autocast import spell_out_casts
 from .passes.mutation import aliased_results, writes_an_input
 from .passes.nodes import aten, is_random, is_size_computation
@@ -31,7 +32,7 @@ class CannotCapture(Exception):
 
 def require_plain_tensors(inputs: Sequence[Any]) -> None:
     for each in inputs:
-        is_plain = type(each) in (Tensor, torch.nn.Parameter)
+        is_plain = type(each) in (Tensor, torch.nn.Parameter, SplitCache)
         if isinstance(each, Tensor) and not (
             is_plain and each.layout == torch.strided and not each.is_nested
         ):

@@ -14,15 +14,19 @@ from .capture import CannotCapture, capture, require_plain_tensors
 from .gradients import needs_gradients, with_gradients
 from .lowering import building_first, directly, inductor_pays_in_generate, runs_on_cuda, through_inductor
 from .options import Options
+from .parallel.graphs import example_parts, keep_whole, on_parts, sharding_for
+from .parallel.joining import team_for
 from .passes.cleanup import has_effect
 from .passes.direct import collapse_views, note_call_forms
 from .passes.mutation import writes_an_input
 from .passes.nodes import NearMiss, is_fused
 from .passes.pipeline import rewrite
+from .passes.sharding import Sharding
 from .passes.stepping import Stepping
 from .progress import stage
 from .report import Miss, Report, combined, first_line, publish
 from .torch_internals import autocast_disabled, fake_tensors, real_tensors, size_assumptions, storage_key
+from .triton_kernels.team import Team
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +64,7 @@ class Facts:
     under_autocast: bool
     writes_an_input: bool
     stepping: Stepping | None
+    sharding: Sharding | None
     can_run_twice: bool = False
     for_inductor: bool = False
 
@@ -72,18 +77,26 @@ class Compiler:
     generates: bool = False
     """Whether it serves `generate`. Caches are then laid out for growth, as no caller sees them that way."""
     tally: Tally = dataclasses.field(default_factory=Tally, compare=False, repr=False)
+    team: Team | None = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "team", team_for(self.options.tensor_parallel))
 
     def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         try:
             compiled, facts = self.fuse(graph, inputs)
         except CannotCapture as obstacle:
             report = Report(missed=[Miss("graph", str(obstacle))])
+            if self.team:
+                keep_whole(self.team, inputs)
             compiled = (
                 through_inductor(graph, inputs, report) if self._allows_inductor(inputs) else graph.forward
             )
             self.tally.add(report)
             return compiled
         self.tally.add(facts.report)
+        if facts.sharding:
+            compiled = on_parts(compiled, facts.sharding)
         if facts.under_autocast:  # The graph now spells its casts out.
             compiled = _without_autocast(compiled)
         if facts.writes_an_input:
@@ -94,17 +107,19 @@ class Compiler:
         self, graph: fx.GraphModule, inputs: Sequence[Any], stepping: Stepping | None = None
     ) -> tuple[Callable[..., Any], Facts]:
         require_plain_tensors(inputs)
-        path = store.path_for(graph, inputs, repr(self))
+        sharding = self.team and sharding_for(self.team, inputs, stepping)
+        path = store.path_for(graph, inputs, repr((self, sharding)))
         if not (rewritten := path and store.load(path)):
             assumed = size_assumptions()
-            rewritten = self._rewritten(graph, inputs, stepping)
+            rewritten = self._rewritten(graph, inputs, stepping, sharding)
             if path and size_assumptions() == assumed:  # A later process would lack any new guards.
                 with real_tensors():
                     store.save(path, *rewritten)
         module, facts = rewritten
         if facts.for_inductor:
             with fake_tensors():
-                examples = [*inputs, *(facts.stepping.added_inputs(inputs) if facts.stepping else ())]
+                examples = example_parts(facts.sharding, inputs) if facts.sharding else [*inputs]
+                examples += facts.stepping.added_inputs(inputs) if facts.stepping else ()
             with stage("compiling the rest with Inductor"), torch.no_grad(), autocast_disabled():
                 compiled = through_inductor(module, examples, facts.report, bool(stepping))
         else:
@@ -115,11 +130,15 @@ class Compiler:
         return runs_on_cuda(inputs) if self.options.inductor is None else self.options.inductor
 
     def _rewritten(
-        self, graph: fx.GraphModule, inputs: Sequence[Any], stepping: Stepping | None
+        self,
+        graph: fx.GraphModule,
+        inputs: Sequence[Any],
+        stepping: Stepping | None,
+        sharding: Sharding | None,
     ) -> tuple[fx.GraphModule, Facts]:
         with stage("reading the graph"):
             module, under_autocast = capture(graph, inputs, needs_gradients(inputs))
-        facts = Facts(Report(), under_autocast, writes_an_input(module.graph), stepping)
+        facts = Facts(Report(), under_autocast, writes_an_input(module.graph), stepping, sharding)
 
         def finish(graph: fx.Graph) -> None:
             calls = [node for node in graph.nodes if node.op == "call_function"]
@@ -137,7 +156,7 @@ class Compiler:
             with stage("fusing"), torch.no_grad(), autocast_disabled(), fake_tensors():
                 if stepping:
                     stepping.expose_state(module.graph)
-                rewrite(module, facts.report, self.options.disable, self.generates, finish)
+                rewrite(module, facts.report, self.options.disable, self.generates, finish, sharding)
         except NearMiss as miss:
             raise CannotCapture(str(miss)) from miss
         except Exception as error:  # A fault in a pass must not cost the user their run.

@@ -25,3 +25,12 @@ def with_own_frame(target: Callable[..., Any]) -> types.FunctionType:
 
     code = call.__code__.replace(co_name=f"call_{next(_FRAME_NUMBERS)}")
     return types.FunctionType(code, call.__globals__, closure=call.__closure__)
+
+
+def module_behind(function: Any) -> torch.nn.Module | None:
+    """The module that a function from `with_own_frame` calls, or whose method it is."""
+    cells = (
+        getattr(function, "__closure__", None) if getattr(function, "__module__", None) == __name__ else None
+    )
+    owner = getattr(cells[0].cell_contents if cells else function, "__self__", None)
+    return owner if isinstance(owner, torch.nn.Module) else None

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from .compiler import Compiler
 from .frames import with_own_frame
+from .parallel.agreement import stop_together, together
 from .torch_internals import hook_identities
-from .transformers_internals import Request, generate_through
+from .transformers_internals import Request, Stop, generate_through
 
 _MANY_BATCH_SIZES = 3
 
@@ -33,8 +34,18 @@ class Generation:
         self.compiler = dataclasses.replace(self.compiler, generates=True)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not (team := self.compiler.team):
+            return self._generate(args, kwargs)
+        # Ranks stop together anyway, and one alone may stream.
+        kwargs.pop("synced_gpus", None)
+        defaults = {"generation_config": getattr(self.model, "generation_config", None)}
+        call = {"args": args, **kwargs, "streamer": None, "the model's": defaults}
+        with together(team, self.model, call):
+            return self._generate(args, kwargs, functools.partial(stop_together, team))
+
+    def _generate(self, args: tuple[Any, ...], kwargs: dict[str, Any], stop: Stop | None = None) -> Any:
         sizes = len(self._decoder.batch_sizes)
-        result = generate_through(self._compiled_call, self._decoder, self.model, args, kwargs)
+        result = generate_through(self._compiled_call, self._decoder, self.model, args, kwargs, stop)
         self.compiler.tally.warn_if_nothing_fused()
         if sizes < _MANY_BATCH_SIZES <= len(self._decoder.batch_sizes) and not hook_identities(self.model):
             self._compile_for_size_one(args, {**kwargs, "streamer": None})

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from torch.distributed.device_mesh import DeviceMesh
+
 RULES = ("attention", "norm", "mlp", "linear", "rotary")
 _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
@@ -16,6 +18,8 @@ class Options:
     """Rules to turn off, out of `RULES`."""
     inductor: bool | None = None
     """Whether Inductor compiles what no rule matched. By default it does on CUDA."""
+    tensor_parallel: bool | DeviceMesh = False
+    """Shards the model over the default process group, or over a mesh with one dimension."""
 
     def __post_init__(self) -> None:
         names: Any = [self.disable] if isinstance(self.disable, str) else self.disable
@@ -26,6 +30,12 @@ class Options:
         object.__setattr__(self, "disable", tuple(sorted({name.lower() for name in names})))
         if not isinstance(self.inductor, bool | None):
             raise ValueError(f"fxinject: option 'inductor' takes True, False or None; got {self.inductor!r}")
+        ranks = self.tensor_parallel
+        if not (isinstance(ranks, bool) or (isinstance(ranks, DeviceMesh) and ranks.ndim == 1)):
+            raise ValueError(
+                "fxinject: option 'tensor_parallel' takes True, False or a DeviceMesh with one dimension, such"
+                f" as mesh['tp']; got {ranks!r}"
+            )
 
 
 def _listed(names: Collection[str]) -> str:

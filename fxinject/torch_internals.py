@@ -1,6 +1,7 @@
 """Every use of a private PyTorch name. `tests/test_internals.py` fails clearly when one moves."""
 
 import contextlib
+import datetime
 import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
@@ -36,6 +37,8 @@ autocast_disabled = torch._C._DisableAutocast
 untraced = torch._C.DisableTorchFunction
 dynamo_settings = torch._dynamo.config.patch  # type: ignore[attr-defined]
 real_tensors = _disable_current_modes
+as_plain_tensors = torch._C.DisableTorchFunctionSubclass
+_NO_ADDRESS = 256
 
 # Cheap forms of what each launch does. Inductor's generated code uses the same ones.
 
@@ -57,6 +60,52 @@ def leave_pool(device: torch.device, pool: Any) -> None:
     """After a capture has failed, some versions' allocator still takes it to be under way."""
     with contextlib.suppress(RuntimeError):
         torch._C._cuda_endAllocateToPool(device.index, pool)
+
+
+# Several ranks.
+
+
+def group_timeout(group: Any) -> datetime.timedelta:
+    return min(group._get_backend(device).options._timeout for device in group._device_types)
+
+
+def symmetric_buffer(size: int, device: torch.device) -> Tensor:
+    from torch.distributed import _symmetric_memory
+
+    return _symmetric_memory.empty(size, dtype=torch.uint8, device=device)
+
+
+def symmetric_peers(buffer: Tensor, group: Any) -> list[int]:
+    """Where this process sees each rank's `symmetric_buffer`. All ranks must ask together."""
+    from torch.distributed import _symmetric_memory
+
+    peers = _symmetric_memory.rendezvous(buffer, group)
+    # The buffer may be part of a larger allocation, which is the one that is shared.
+    return [address + peers.offset for address in peers.buffer_ptrs]
+
+
+def without_memory(
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device, message: str
+) -> Tensor:
+    """A tensor that Dynamo takes for an ordinary one. Any access to its values raises `message`."""
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    storage = torch._C._construct_storage_from_data_pointer(
+        _NO_ADDRESS, device, max(0, extent) * dtype.itemsize
+    )
+    tensor = torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
+    torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, message)
+    return tensor
+
+
+def intercept_conversion(model: torch.nn.Module, convert: Callable[..., Any]) -> None:
+    """Makes `.to()` and its relatives call `convert(stock conversion, tensor)` for each tensor."""
+    vars(model)["_apply"] = functools.partial(_converted, model, convert)
+
+
+def _converted(
+    model: torch.nn.Module, convert: Callable[..., Any], stock: Any, *args: Any, **kwargs: Any
+) -> Any:
+    return type(model)._apply(model, functools.partial(convert, stock), *args, **kwargs)
 
 
 # Operators.

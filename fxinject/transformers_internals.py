@@ -13,6 +13,9 @@ import torch
 from .torch_internals import set_compiled_call
 from .triton_kernels.cache import is_growing
 
+Stop = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+"""Takes the sequences and which of them the criteria would end, and says which do."""
+
 
 @dataclasses.dataclass
 class Request:
@@ -120,6 +123,17 @@ def _with_deferring_loops(kind: type) -> type:
     return type(kind.__name__, (kind,), {**methods, "__module__": kind.__module__}) if methods else kind
 
 
+def _with_last_word(stock: Callable[..., Any], stop: Stop) -> Callable[..., Any]:
+    """Makes lists of stopping criteria whose verdict passes through `stop`."""
+    from transformers import StoppingCriteriaList
+
+    class Criteria(StoppingCriteriaList):
+        def __call__(self, input_ids: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+            return stop(input_ids, super().__call__(input_ids, *args, **kwargs))
+
+    return lambda *args, **kwargs: Criteria(stock(*args, **kwargs))
+
+
 class OwnGenerate:
     """Marks a `generate` that fxinject has put on a model."""
 
@@ -138,6 +152,7 @@ def generate_through(
     model: Any,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
+    stop: Stop | None = None,
 ) -> Any:
     def stand_in_for(module: torch.nn.Module, kind: type | None = None) -> Any:
         """A shallow copy whose call is compiled. The original stays eager, also for other threads."""
@@ -155,6 +170,8 @@ def generate_through(
     forward.__signature__ = inspect.signature(model.forward)  # type: ignore[attr-defined]
     # With a static cache, transformers would put Inductor on top by itself.
     vars(stand_in)["_valid_auto_compile_criteria"] = lambda *args, **kwargs: False
+    if stop and hasattr(model, "_get_stopping_criteria"):
+        vars(stand_in)["_get_stopping_criteria"] = _with_last_word(model._get_stopping_criteria, stop)
     if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
         vars(stand_in)["get_encoder"] = lambda *args, **kwargs: stand_in_for(
             model.get_encoder(*args, **kwargs)

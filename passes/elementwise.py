@@ -10,9 +10,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import sympy
+import torch
 from sympy import Basic, Function
+from torch.fx import Node
 
-from .nodes import aten
+from .nodes import CAST, aten, calls, has_tag, packet
 
 (exp, expm1, log, log1p, sqrt, rsqrt, tanh, erf, sigmoid, absolute, where, maximum, minimum) = sympy.symbols(
     "exp expm1 log log1p sqrt rsqrt tanh erf sigmoid abs where maximum minimum", cls=Function
@@ -127,6 +129,11 @@ LIFTS: dict[Any, Callable[..., Basic | None]] = {
     aten.hardsigmoid: _hard_sigmoid,
     aten.hardswish: lambda x: mul(x, _hard_sigmoid(x)),
 }
+
+
+def is_elementwise(node: Node) -> bool:
+    is_tagged = packet(node) is not None and has_tag(node, torch.Tag.pointwise)
+    return is_tagged or packet(node) in LIFTS or calls(node, CAST)
 
 
 def print_formula(expression: Basic, inputs: Sequence[Basic]) -> str:

@@ -1,6 +1,7 @@
 """Rewrites change strides and merge equal tensors. This undoes both wherever they could be noticed."""
 
 import re
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -11,10 +12,10 @@ from ..torch_internals import is_operator, storage_key
 from .builder import Builder
 from .mutation import aliased_results, outside_storages, storages
 from .neighbours import is_growing_cache
-from .nodes import aten, is_pinned, is_random, is_tensor, packet, same, value
+from .nodes import aten, is_pinned, is_random, is_tensor, packet, same, source, value
 
-Layouts = dict[Node, list[Tensor]]
-"""The tensors that a node was given when the graph was traced, in argument order."""
+Layouts = dict[Node, list[Tensor | None]]
+"""The tensors that a node was given when the graph was traced, in argument order. None takes any layout."""
 
 _RESPELLED = (aten._unsafe_view, aten._to_copy, aten._softmax, aten._assert_tensor_metadata)
 
@@ -51,6 +52,15 @@ def remember_layouts(graph: Graph) -> Layouts:
     return {node: list(map(value, _tensor_inputs(node))) for node in graph.nodes if _notices_layout(node)}
 
 
+def release_results(graph: Graph, traced: Layouts, places: Collection[int]) -> None:
+    """Lets some of the graph's results have any layout."""
+    output = graph.output_node()
+    tensors = [place for place, each in enumerate(source(output)) if is_tensor(each)]
+    traced[output] = [
+        None if place in places else old for place, old in zip(tensors, traced[output], strict=True)
+    ]
+
+
 def restore_layouts(graph: Graph, traced: Layouts) -> None:
     for node in list(graph.nodes):
         if node in traced:
@@ -72,7 +82,7 @@ def _same_strides(left: Tensor, right: Tensor) -> bool:
     return all(same(size, 1) or same(first, second) for size, first, second in axes)
 
 
-def _restore(node: Node, traced: list[Tensor]) -> None:
+def _restore(node: Node, traced: list[Tensor | None]) -> None:
     builder, expected = Builder(node), iter(traced)
     # Storages now, with the traced storage that each stands for. Inputs stand for themselves.
     owners = {key: key for key in outside_storages(node.graph)} if node.op == "output" else {}
@@ -81,7 +91,7 @@ def _restore(node: Node, traced: list[Tensor]) -> None:
         if not is_tensor(each):
             return each
         old, new = next(expected), value(each)
-        if old.layout != torch.strided:
+        if old is None or old.layout != torch.strided:
             return each
         shares = owners.setdefault(storage_key(new), storage_key(old)) != storage_key(old)
         as_traced = is_pinned(each) or is_growing_cache(each) or _same_strides(old, new)

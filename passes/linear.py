@@ -4,14 +4,13 @@ import operator
 from typing import NamedTuple
 
 import sympy
-import torch
 from sympy import Basic
 from torch.fx import Graph, Node
 
 from ..triton_kernels.linear import linear
 from .builder import Builder, replace
 from .chain import Chain, is_rounding, terms_of
-from .elementwise import LIFTS
+from .elementwise import LIFTS, is_elementwise
 from .nodes import (
     CAST,
     LINEAR,
@@ -22,7 +21,6 @@ from .nodes import (
     calls,
     consumers,
     dtype,
-    has_tag,
     inputs,
     is_tensor,
     keeps_rows,
@@ -85,7 +83,7 @@ def _split_in_halves(node: Node) -> None:
     ):
         return
     if not same_shape(*map(shape, halves)) or not all(
-        _is_elementwise(user) for half in halves for user in half.users
+        is_elementwise(user) for half in halves for user in half.users
     ):
         return
     x, weight, bias = inputs(node)
@@ -95,17 +93,13 @@ def _split_in_halves(node: Node) -> None:
         replace(half, b.reshape(part, shape(half)))
 
 
-def _is_elementwise(node: Node) -> bool:
-    return packet(node) in LIFTS or calls(node, CAST) or has_tag(node, torch.Tag.pointwise)
-
-
-def _is_plain(node: Node) -> bool:
+def is_plain(node: Node) -> bool:
     _, weight, bias = inputs(node)
     return rank(weight) == 2 and (bias is None or _fits(bias, weight))
 
 
 def anchors(graph: Graph) -> list[Node]:
-    return [node for node in graph.nodes if calls(node, LINEAR) and _is_plain(node)]
+    return [node for node in graph.nodes if calls(node, LINEAR) and is_plain(node)]
 
 
 def _grown(products: dict[Node, Basic]) -> tuple[Chain, Node | None]:
@@ -129,7 +123,7 @@ def _partners(node: Node) -> list[Node]:
     return [
         other
         for other in dict.fromkeys(consumers(x))
-        if other is not node and calls(other, LINEAR) and _is_plain(other)
+        if other is not node and calls(other, LINEAR) and is_plain(other)
         if _matrix_behind(source(other)) is x and same_shape(shape(inputs(other)[1]), shape(inputs(node)[1]))
     ]
 
@@ -199,7 +193,7 @@ def unfused_activations(graph: Graph) -> list[Node]:
     return [
         behind
         for node in graph.find_nodes(op="call_function", target=linear)
-        if _is_elementwise(behind := _matrix_behind(source(node)))
+        if is_elementwise(behind := _matrix_behind(source(node)))
     ]
 
 
@@ -213,6 +207,6 @@ def explain_unfused(activation: Node) -> None:
                 if unknown:
                     raise NearMiss(f"no formula can hold {unknown[0].target}")
                 raise NearMiss("a value inside its activation has another user, or an operand does not fit")
-            if _is_elementwise(each) and each not in seen:
+            if is_elementwise(each) and each not in seen:
                 seen.add(each)
                 pending.append(each)

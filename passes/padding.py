@@ -23,6 +23,7 @@ from ..triton_kernels.linear import linear
 from ..triton_kernels.norm import norm
 from ..triton_kernels.rotary import rotary
 from .builder import Builder, matching_runs, replace
+from .collectives import COLLECTIVES
 from .nodes import (
     CAST,
     CAT,
@@ -232,7 +233,7 @@ def _keeps_prefixes(b: Builder, lengths: Lengths, node: Node) -> None:
 _RULES: dict[Any, Callable[[Builder, Lengths, Node], Node | None]] = {
     target.overloadpacket: rule
     for rule, targets in {
-        _keeps_prefixes: (PERMUTE, EXPAND, CAST, aten.cumsum.default, attention_step),
+        _keeps_prefixes: (PERMUTE, EXPAND, CAST, aten.cumsum.default, attention_step, *COLLECTIVES),
         _repeat: (aten.repeat.default,),
         _elementwise: (
             aten.__and__.Tensor,

@@ -1,5 +1,6 @@
 """The order of the passes."""
 
+import functools
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
@@ -11,9 +12,10 @@ from ..torch_internals import is_erased
 from . import attention, linear, neighbours, norm, rotary
 from .canonical import canonicalise
 from .cleanup import clean_up
-from .layout import remember_layouts, restore_layouts
+from .layout import release_results, remember_layouts, restore_layouts
 from .mutation import pin_what_must_stay, remove_private_writes
 from .nodes import NearMiss
+from .sharding import Sharding
 from .sizes import compute_sizes, inline_sizes
 
 
@@ -23,9 +25,13 @@ def rewrite(
     disabled: Collection[str],
     grow_caches: bool,
     finish: Callable[[Graph], None] | None = None,
+    sharding: Sharding | None = None,
 ) -> None:
     """Rewrites a captured graph in place, with `finish` as the last pass. Needs the graph's fake mode."""
     graph = module.graph
+
+    def note(rule: str, node: Node, reason: str) -> None:
+        report.missed.append(Miss(rule, reason, _source_line(node)))
 
     def apply(rule: str, anchors: Iterable[Node], fuse: Callable[[Node], str | None]) -> None:
         """`fuse` rewrites around an anchor and names what it fused, passes over it, or raises `NearMiss`."""
@@ -34,7 +40,7 @@ def rewrite(
                 if not is_erased(anchor) and (fused := fuse(anchor)):
                     report.fused[fused] += 1
             except NearMiss as miss:
-                report.missed.append(Miss(rule, str(miss), _source_line(anchor)))
+                note(rule, anchor, str(miss))
         clean_up(graph)
 
     inline_sizes(graph)
@@ -46,8 +52,13 @@ def rewrite(
     # Earlier rules take nodes that a later rule's chain would otherwise swallow.
     apply("rotary", rotary.anchors(graph), rotary.fuse)
     apply("attention", attention.anchors(graph), attention.fuse)
-    apply("norm", norm.anchors(graph), norm.fuse)
     linear.respell(graph)
+    if sharding:  # Heads are known by now, and what is left is still made of single operations.
+        clean_up(graph)
+        collectives = sharding(graph, functools.partial(note, "tensor_parallel"))
+        report.fused.update(node.target.overloadpacket.__name__ for node in collectives)  # type: ignore[union-attr]
+        release_results(graph, layouts, sharding.caches)
+    apply("norm", norm.anchors(graph), norm.fuse)
     apply("mlp", linear.anchors(graph), linear.fuse_mlp)
     apply("linear", linear.anchors(graph), linear.fuse)
     apply("mlp", linear.unfused_activations(graph), linear.explain_unfused)

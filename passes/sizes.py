@@ -16,7 +16,7 @@ from ..torch_internals import compute_size
 from .nodes import aten, results, value
 
 
-def _plain(size: Any) -> Any:
+def plain_size(size: Any) -> Any:
     """A size that guards have fixed is an int."""
     return int(size.node.expr) if isinstance(size, SymInt) and size.node.expr.is_number else size
 
@@ -41,7 +41,7 @@ def inline_sizes(graph: Graph) -> None:
 
     def inlined(node: Node) -> Any:
         return (
-            _plain(value(node))
+            plain_size(value(node))
             if isinstance(value(node), SymInt) and node not in computed_at_run_time
             else node
         )
@@ -67,7 +67,7 @@ def compute_sizes(graph: Graph) -> None:
                         origins.setdefault(size.node.expr, (query, (node, axis)))
 
     def computed(size: Any) -> Any:
-        if not isinstance(size := _plain(size), SymInt):
+        if not isinstance(size := plain_size(size), SymInt):
             return size
         expression = size.node.expr
         wanted = (

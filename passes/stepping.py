@@ -40,6 +40,7 @@ from .nodes import (
 )
 from .padding import Lengths, pad
 from .sizes import data_dependent, size_text
+from .splits import Share
 
 
 class Role(enum.Enum):
@@ -56,6 +57,8 @@ class Part(NamedTuple):
     role: Role
     window: int = 0
     """How many past positions a cache keeps; 0 for all."""
+    heads: Share | None = None
+    """Which heads of a cache each rank holds, if it is split."""
 
 
 CACHES = (Role.OWN_CACHE, Role.SOURCE_CACHE)
@@ -111,7 +114,7 @@ class Stepping:
         first = Builder(max(graph.find_nodes(op="placeholder")).next)
         for row, place in enumerate(caches):
             where = first.slice(first.reshape(first.slice(places, 0, row, row + 1), [PLACE_WIDTH]), 0, 0, 3)
-            held, (role, window) = self._state[place : place + 2], self.parts[place]
+            held, (role, window, _) = self._state[place : place + 2], self.parts[place]
             if role is Role.OWN_CACHE:
                 _append_in_place(held, after[place : place + 2], where, newest, origins, window, length_size)
             else:

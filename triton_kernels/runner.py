@@ -54,6 +54,10 @@ def only_building() -> Iterator[None]:
     wait(builds)
 
 
+def is_dry_run() -> bool:
+    return _dry_run.builds is not None
+
+
 def run(planner: Planner, groups: Sequence[Sequence[Tensor]], *settings: Any) -> list[Tensor]:
     """Runs the plan that `planner(plan, *groups, *settings)` makes, with slots in place of tensors."""
     tensors = [*itertools.chain(*groups)]
@@ -100,7 +104,7 @@ def _without_replay(plan: Plan, tensors: list[Tensor]) -> list[Tensor]:
         tensors[0].new_empty_strided(each.shape, each.strides, dtype=each.dtype) for each in buffers
     ]
     results = [everything[slot.position] for slot in plan.results]
-    if _dry_run.builds is not None:
+    if is_dry_run():
         return [result.zero_() for result in results]
     for launch in plan.launches:
         launch.kernel[(launch.programs,)](*launch.bind(everything.__getitem__), **launch.options)

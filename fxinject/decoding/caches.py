@@ -1,11 +1,13 @@
 """One call's keys and values. The step finds them through a table, so no recording holds on to them."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..parallel.shards import alike, part_of
 from ..passes.stepping import CACHES, PLACE_WIDTH, Role
 from ..torch_internals import restrided
 from ..triton_kernels.cache import growing_strides, is_growing
@@ -20,6 +22,8 @@ class _Layer:
     window: int
     memory: list[Tensor]
     """Keys and values, as [slots, batch, heads, size]."""
+    as_given: Callable[[Tensor], Tensor]
+    """Gives a tensor with this rank's heads the whole shape again."""
 
     def slots_for(self, positions: int) -> int:
         return min(positions, self.window + 1) if self.window else positions
@@ -47,10 +51,11 @@ class Caches:
         """Takes the tensors out of the state's cache, with room for `positions` in all."""
         owners, self.positions, self._layers = layers_of(state.cache), positions, []
         for item in [item for item in state.items if item.part.role in CACHES][::2]:
-            layer = _Layer(owners[item.path[1]], item.part.role is Role.OWN_CACHE, item.part.window, [])
+            owner = owners[item.path[1]]
+            layer = _Layer(owner, item.part.role is Role.OWN_CACHE, item.part.window, [], alike(owner.keys))
             sizes = (state.length - 1, layer.slots_for(positions)) if layer.grows else (state.source,) * 2
-            layer.memory = [_adopted(each, *sizes) for each in (layer.owner.keys, layer.owner.values)]
-            layer.owner.keys = layer.owner.values = None
+            layer.memory = [_adopted(part_of(each), *sizes) for each in (owner.keys, owner.values)]
+            owner.keys = owner.values = None
             self._layers.append(layer)
 
     def places(self) -> Tensor:
@@ -77,7 +82,7 @@ class Caches:
                 live = torch.arange(first, length, device=keys.device) % len(keys)
                 live = live if origins is None else (live[:, None], origins[:, first:length].T)
             layer.owner.keys, layer.owner.values = (
-                each[live].permute(1, 2, 0, 3).clone(memory_format=torch.contiguous_format)
+                layer.as_given(each[live].permute(1, 2, 0, 3).clone(memory_format=torch.contiguous_format))
                 for each in layer.memory
             )
             if layer.window:

@@ -45,7 +45,7 @@ def _require_ordinary(request: Request) -> None:
 
 class Decoder:
     def __init__(self, model: Any, compiler: Compiler, dynamic: bool | None) -> None:
-        self._model, self._dynamic = model, bool(dynamic)
+        self._model, self._dynamic, self._team = model, bool(dynamic), compiler.team
         self._programs = Programs(model, compiler)
         self._recordings = Recordings()
         self.batch_sizes: set[int] = set()
@@ -56,10 +56,15 @@ class Decoder:
             loop, logits = self.prepare(request)
         except Unsupported as reason:
             log.info("generate() runs in transformers' loop, because %s", reason)
-        else:
-            self.batch_sizes.add(len(request.prompt))
-            return self._finish(request, loop, logits)
-        return stock()
+            loop = None
+        # The two loops queue different numbers of steps, and one rank's graph may suit only one of them.
+        if self._team and not self._team.all_say(loop.limit if loop else 0):
+            log.info("generate() runs in transformers' loop, because it does on another rank")
+            loop = None
+        if not loop:
+            return stock()
+        self.batch_sizes.add(len(request.prompt))
+        return self._finish(request, loop, logits)
 
     def prepare(self, request: Request) -> tuple[Loop, Tensor]:
         """Runs the prompt and finds the step. Returns the logits for the first new token too."""
@@ -77,8 +82,8 @@ class Decoder:
         keeps_logits = bool(config.return_dict_in_generate and config.output_logits)
         loop = Loop(self._recordings, step, state, rules, keeps_logits)
         # Some models return logits for the whole prompt, which need not stay in memory.
-        logits, outputs.logits = outputs.logits[:, -1].clone(), None
-        return loop, logits
+        outputs.logits = outputs.logits[:, -1:].clone()
+        return loop, outputs.logits[:, 0]
 
     def _finish(self, request: Request, loop: Loop, logits: Tensor) -> Any:
         config, state = request.config, loop.state

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..search import Rules, Unsupported
+from ..triton_kernels.team import TEAMS
 from .caches import Caches
 from .program import Step
 from .recording import Recording, Recordings
@@ -37,21 +38,23 @@ class Loop:
         self._recordings, self._step, self.state, self._rules = recordings, step, state, rules
         last, source = rules.max_length - 1, state.source
         lengths = range(state.length, _capacity_for(last) + 1)
-        self._limit = step.longest(lengths, source)
-        if self._limit < last:
-            raise Unsupported(f"the model's code changes its course after {self._limit} tokens")
+        self.limit = step.longest(lengths, source)
+        if self.limit < last:
+            raise Unsupported(f"the model's code changes its course after {self.limit} tokens")
         wider = _capacity_for(source)
-        self._source_capacity = wider if source and step.longest(lengths, wider) >= self._limit else source
+        self._source_capacity = wider if source and step.longest(lengths, wider) >= self.limit else source
         self._stream = torch.cuda.current_stream(state.device) if state.device.type == "cuda" else None
         # A deep queue rides out the host's pauses, but wastes steps at the end, so only short ones get it.
         depth = 1 if step.program.weight_bytes > _LARGE_MODEL_BYTES else 3
         self._ahead = depth if self._stream else _STEPS_AHEAD_ON_CPU
         self._keeps_logits = keeps_logits
+        sharding = step.program.sharding
+        self._wait_for = TEAMS[sharding.team].wait_for if sharding else torch.cuda.Event.synchronize
         self.scores: list[Tensor] = []
         self.logits: list[Tensor] = []
 
     def _borrow(self, length: int, vocabulary: int) -> Recording:
-        capacity = min(self._limit, _capacity_for(positions_to_hold(length, self._rules.max_length)))
+        capacity = min(self.limit, _capacity_for(positions_to_hold(length, self._rules.max_length)))
         sizes = (vocabulary, capacity, self._source_capacity)
         self._inputs = self._step.inputs_at(*sizes[1:])
         # Dynamo's guards have checked all about the weights except where they lie.
@@ -116,7 +119,7 @@ class Loop:
                 continue
             reached, event = pending.popleft()
             if event:
-                event.synchronize()
+                self._wait_for(event)
             if streamer is not None:
                 streamer.put(recording.search.host_tokens(reached - 1))
             if recording.search.ended_at() == reached:
@@ -124,7 +127,7 @@ class Loop:
 
         search = recording.search
         if pending and self._stream:
-            pending[-1][1].synchronize()
+            self._wait_for(pending[-1][1])
         search.unprepare(len(pending))
         del self.scores[reached - prompt.shape[1] :], self.logits[reached - prompt.shape[1] :]
         result = search.result()

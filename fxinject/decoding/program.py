@@ -15,6 +15,8 @@ from torch import SymInt, fx
 from ..capture import CannotCapture
 from ..compiler import Compiler
 from ..frames import with_own_frame
+from ..parallel.graphs import parts_of
+from ..passes.sharding import Sharding
 from ..passes.sizes import size_text
 from ..passes.stepping import Part, Stepping
 from ..report import Miss, Report, first_line
@@ -45,6 +47,7 @@ class Program:
     bounds: Callable[[dict[str, int]], bool]
     others: Callable[[dict[str, int]], bool] | None
     """What the trace assumed about the length and the source: linear inequalities, and all else."""
+    sharding: Sharding | None
     failed_recordings: int = 0
 
 
@@ -52,7 +55,7 @@ class Step(NamedTuple):
     """A program with the weights and sizes that one call gives it."""
 
     program: Program
-    inputs: tuple[Any, ...]
+    inputs: Sequence[Any]
 
     def _sizes(self, length: int, source: int) -> dict[str, int]:
         given = {name: self.inputs[place] for place, name in self.program.symbols.items()}
@@ -133,7 +136,9 @@ class _StepCompiler(Compiler):
         self.tally.add(Report(facts.report.fused + Counter(loop=1), facts.report.missed))
         checks = as_function(bounds), as_function(others) if others else None
         weight_bytes = sum(each.nbytes for each in inputs if isinstance(each, torch.nn.Parameter))
-        return Program(run, stepping, weight_bytes, symbols, *checks)
+        # The same on all ranks, since it decides how many steps are queued.
+        weight_bytes //= self.team.size if self.team else 1
+        return Program(run, stepping, weight_bytes, symbols, *checks, facts.sharding)
 
 
 class Programs:
@@ -167,4 +172,4 @@ class Programs:
             self._failures[key, hook_identities(self._model)] = outcome
         if isinstance(outcome, str):
             raise Unsupported(outcome)
-        return Step(outcome, inputs)
+        return Step(outcome, parts_of(outcome.sharding, inputs) if outcome.sharding else inputs)

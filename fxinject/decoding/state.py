@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from transformers import cache_utils
 
+from ..parallel.shards import split_of
+from ..passes.sharding import HEADS
 from ..passes.stepping import Part, Role
 from ..search import Unsupported
 
@@ -107,12 +109,13 @@ class State:
             self.source = self.source or (0 if is_own else length)
             if length != (self.length - 1 if is_own else self.source):
                 raise Unsupported("the cache is not as long as the tokens, as after inputs_embeds")
-            part = Part(Role.OWN_CACHE if is_own else Role.SOURCE_CACHE, window)
+            role = Role.OWN_CACHE if is_own else Role.SOURCE_CACHE
             for tensor in (layer.keys, layer.values):
                 is_usual = tensor.ndim == 4 and len(tensor) == self.batch and tensor.numel()
                 if not is_usual or tensor.device != self.device:
                     raise Unsupported("the cache is on another device, or has an unusual shape")
                 shape = ("batch", tensor.shape[1], "past" if is_own else "source", tensor.shape[3])
+                part = Part(role, window, (split_of(tensor) or {}).get(HEADS))
                 self.items.append(Item(part, (name, number), shape, tensor.dtype))
         if len(self.items) == 1:
             raise Unsupported("the model leaves its cache empty")

@@ -14,6 +14,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
 from fxinject.triton_kernels import (
+    all_gather_kernel,
+    all_reduce_kernel,
     attention_kernel,
     attention_step_kernel,
     builder,
@@ -24,6 +26,7 @@ from fxinject.triton_kernels import (
 )
 from fxinject.triton_kernels.card import KNOWN_CARDS
 from fxinject.triton_kernels.chaining import chained_launches
+from fxinject.triton_kernels.mailboxes import Post
 
 NORM = "(x0 - x1) * rsqrt(x2 + 1e-05) * x3"
 
@@ -66,9 +69,17 @@ def attention_step(dtype, batch, group, most_keys, size, beams=False):
     attention_step_kernel.launch(q, [k, k], [mask], score, True, *rotation, *state, 0, most_keys, 8, size)
 
 
+def collectives(dtype):
+    x, far = torch.empty((2, 1504), dtype=dtype, device="meta"), 2**40
+    post = Post(1, (far,) * 3, far, (10**9, far, far))
+    runner.run(all_reduce_kernel.plan_all_reduce, ((x, x, x[0]), ()), post)
+    runner.run(all_gather_kernel.plan_all_gather, ((x,), ()), post, (0, 1504, 3004, 4504), 1504)
+
+
 def make_calls(half):
     x = torch.empty((1, 4, 8, 80), dtype=half, device="meta")
     with chained_launches():
+        collectives(half)
         rotary_kernel.launch(x, x[..., :16], x[..., :16], 32, True)
         norm_kernel.launch(x[0, 0], x[0, 0], [x[0, 0, 0], x[0, 0, 0, 0]], NORM, True, half)
         linear(half, 1, 4096, 4096, gated=True)

@@ -8,7 +8,7 @@ import pytest
 from fxinject.triton_kernels.card import KNOWN_CARDS
 
 NAMES = ("norm", "linear", "rotary_append", "attention", "attention_step", "attention_merge")
-KERNELS = {f"fxinject_{name}" for name in NAMES}
+KERNELS = {f"fxinject_{name}" for name in (*NAMES, "all_reduce", "all_gather")}
 
 
 def run_program(config, name, *arguments):

@@ -1,0 +1,56 @@
+"""Runs a sharded graph on the hollow tensors that Dynamo passes and expects back."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ..passes.sharding import HEADS, Sharding
+from ..passes.stepping import Stepping
+from ..torch_internals import as_fake
+from ..triton_kernels.team import TEAMS, Team
+from .shards import SplitCache, as_cache, split_of, taken
+
+_IN_PARTS = (torch.nn.Parameter, SplitCache)
+
+
+def sharding_for(team: Team, inputs: Sequence[Any], stepping: Stepping | None) -> Sharding:
+    state = [{HEADS: part.heads} if part.heads else {} for part in (stepping.parts if stepping else ())]
+    return Sharding(team.name, team.rank, team.size, [*map(split_of, inputs), *state])
+
+
+def parts_of(sharding: Sharding, inputs: Sequence[Any]) -> list[Any]:
+    """A weight is split when a graph first takes it."""
+    team = TEAMS[sharding.team]
+    return [
+        taken(each, split or {}, team) if isinstance(each, _IN_PARTS) else each
+        for each, split in zip(inputs, sharding.inputs, strict=False)
+    ]
+
+
+def example_parts(sharding: Sharding, inputs: Sequence[Any]) -> list[Any]:
+    """For Inductor. A cache's are fake, to keep their symbolic sizes, so this needs the graph's fake mode."""
+    triples = zip(inputs, parts_of(sharding, inputs), sharding.inputs, strict=False)
+    return [
+        sharding.held_like(*as_fake([whole]), split) if split and isinstance(whole, SplitCache) else part  # type: ignore[call-arg]
+        for whole, part, split in triples
+    ]
+
+
+def keep_whole(team: Team, inputs: Sequence[Any]) -> None:
+    """For a graph that cannot be sharded. If it reads a weight that is already split, that raises."""
+    for each in inputs:
+        if split_of(each) is None:
+            taken(each, {}, team)
+
+
+def on_parts(function: Callable[..., Any], sharding: Sharding) -> Callable[..., Any]:
+    team = TEAMS[sharding.team]
+
+    def call(*inputs: Any) -> Any:
+        results = list(function(*parts_of(sharding, inputs)))
+        for place, heads in sharding.caches.items():
+            results[place] = as_cache(results[place], heads, team)
+        return results
+
+    return call

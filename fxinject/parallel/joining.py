@@ -1,0 +1,79 @@
+"""What `torch.compile` does for `tensor_parallel`, before any graph exists."""
+
+import functools
+import itertools
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..torch_internals import group_timeout, intercept_conversion
+from ..triton_kernels.team import TEAMS, Team
+from .shards import WEIGHT_ERROR, converted_later, is_hollow
+
+
+def require_process_group() -> None:
+    if not (dist.is_available() and dist.is_initialized()):
+        raise RuntimeError(
+            "fxinject: 'tensor_parallel' needs a process group. Start the script with torchrun, and call"
+            " torch.distributed.init_process_group() before torch.compile."
+        )
+
+
+def _group(setting: Any) -> Any:
+    require_process_group()
+    return dist.group.WORLD if setting is True else setting.get_group()
+
+
+def team_for(setting: Any) -> Team | None:
+    """None if there is nobody to share with."""
+    if setting is False or (group := _group(setting)).size() == 1:
+        return None
+    return next((team for team in TEAMS.values() if team.group is group), None) or Team(
+        group, group_timeout(group)
+    )
+
+
+def own_gpu() -> torch.device:
+    """The current GPU. Unless the script has chosen one, that becomes this process's among the node's."""
+    if torch.cuda.current_device() == 0:
+        torch.cuda.set_device(dist.get_node_local_rank(fallback_rank=0) % torch.cuda.device_count())
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def _require_whole(model: torch.nn.Module, *ignored: Any) -> None:
+    if any(map(is_hollow, model.parameters())):
+        raise RuntimeError(WEIGHT_ERROR)
+
+
+def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
+    _require_whole(model)  # transformers writes the configuration before it looks at the weights.
+    return type(model).save_pretrained(model, *args, **kwargs)
+
+
+def share_out(model: torch.nn.Module) -> None:
+    """From here on, a matrix moves only once it is known which part this rank needs, and nothing saves a part."""
+    if "_shared_out" in vars(model):
+        return
+    vars(model)["_shared_out"] = True
+    intercept_conversion(model, converted_later)
+    model.register_state_dict_pre_hook(_require_whole)
+    model.register_load_state_dict_pre_hook(_require_whole)
+    if hasattr(type(model), "save_pretrained"):
+        vars(model)["save_pretrained"] = functools.partial(_save_pretrained, model)
+
+
+def place(model: torch.nn.Module, setting: Any) -> None:
+    """Moves a model that is on the CPU to the ranks' GPUs, if that is where they communicate."""
+    group = _group(setting)
+    tensors = list(itertools.chain(model.parameters(), model.buffers()))
+    if any(each.is_meta for each in tensors) or len({each.device for each in tensors}) > 1:
+        raise ValueError(
+            "fxinject: 'tensor_parallel' needs a model whose weights are loaded, all on the CPU or all on this"
+            " rank's GPU. Load it without a device_map."
+        )
+    if group.size() > 1:
+        share_out(model)
+    on_gpus = "nccl" in dist.get_backend_config(group) if setting is True else setting.device_type == "cuda"
+    if on_gpus and tensors and tensors[0].is_cpu:
+        model.to(own_gpu())

@@ -1,0 +1,49 @@
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.models import build, compiled, generate, padded_batch
+from tests.parallel.ranks import Ranks, sharded
+
+
+def test_a_missing_process_group_is_named_at_once():
+    with pytest.raises(RuntimeError, match="init_process_group"):
+        compiled(build("llama"), options={"tensor_parallel": True})
+    with pytest.raises(ValueError, match="True, False or a DeviceMesh"):
+        compiled(build("llama"), options={"tensor_parallel": 2})
+
+
+class Dying:
+    """A streamer that ends the second rank in the middle of a call."""
+
+    tokens = 0
+
+    def put(self, tokens):
+        self.tokens += 1
+        if self.tokens == 4 and dist.get_rank() == 1:
+            os._exit(1)
+
+
+def lose_a_rank():
+    fast = sharded(build("llama", num_hidden_layers=1), 2)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="rank 0 has lost another rank"):
+            generate(fast, **padded_batch(), streamer=Dying())
+
+
+def call_alone():
+    fast = sharded(torch.nn.Linear(2, 2), 2)
+    if dist.get_rank() == 0:
+        with pytest.raises(RuntimeError, match="timeout of 10 s"):
+            fast(torch.ones(2))
+
+
+@pytest.mark.parametrize(("scenario", "patience_s"), [(lose_a_rank, 600), (call_alone, 10)])
+def test_a_missing_rank_ends_in_a_clear_error(scenario, patience_s):
+    started = Ranks(2, patience_s=patience_s)
+    try:
+        assert started.start(2, scenario)[0].result(timeout=300) is None
+    finally:
+        started.close()
