@@ -1,4 +1,4 @@
-"""One rank of a tensor-parallel Llama, alone in its process. Its tokens mean nothing, but its work is real."""
+"""One rank of a tensor-parallel Llama, alone in its process. Its tokens mean nothing; its work is real."""
 
 import argparse
 import contextlib

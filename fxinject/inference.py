@@ -101,8 +101,8 @@ def _joined(size: int, group: Any, device: torch.device) -> bool | DeviceMesh:
     world = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
     if world % size:
         raise ValueError(
-            f"fxinject: {size} ranks are to share the model, but there are {world} processes. Start the script"
-            f" with `torchrun --nproc-per-node {size}`."
+            f"fxinject: {size} ranks are to share the model, but there are {world} processes. Start the"
+            f" script with `torchrun --nproc-per-node {size}`."
         )
     if not dist.is_initialized():
         dist.init_process_group(dist.get_default_backend_for_device(device))

@@ -33,8 +33,8 @@ class Options:
         ranks = self.tensor_parallel
         if not (isinstance(ranks, bool) or (isinstance(ranks, DeviceMesh) and ranks.ndim == 1)):
             raise ValueError(
-                "fxinject: option 'tensor_parallel' takes True, False or a DeviceMesh with one dimension, such"
-                f" as mesh['tp']; got {ranks!r}"
+                "fxinject: option 'tensor_parallel' takes True, False or a DeviceMesh with one dimension,"
+                f" such as mesh['tp']; got {ranks!r}"
             )
 
 

@@ -1,7 +1,7 @@
 """Turns a graph of whole tensors into one rank's graph, with the collectives that it needs.
 
-Splits flow forward from the inputs. An operation runs on parts where `split_rules.py` allows it, a product or a
-sum over a split axis is followed by an all-reduce, and anything else gets its inputs gathered.
+Splits flow forward from the inputs. An operation runs on parts where `split_rules.py` allows it, a product or
+a sum over a split axis is followed by an all-reduce, and anything else gets its inputs gathered.
 """
 
 import dataclasses
@@ -90,7 +90,7 @@ class Sharding:
                     note(reader, f"a weight stays whole on every rank: {planner.reason_against(reader)}")
 
     def held_like(self, whole: Tensor, split: Split) -> Tensor:
-        """This rank's part of a fake tensor. It is dense, or lies as a growing cache does if the whole does."""
+        """This rank's part of a fake tensor: dense, unless the whole lies as a growing cache does."""
         sizes = tuple(splits.held_shape(whole.shape, split, self.rank))
         if whole.ndim == 4 and not same(whole.stride(2), whole.shape[3]):
             return whole.new_empty_strided(sizes, growing_strides(sizes))
@@ -112,7 +112,7 @@ def _reader(weight: Node) -> Node | None:
 
 
 def _is_cache(node: Node) -> bool:
-    """Whether the node is keys or values that attention has extended or been given, or their last positions."""
+    """Whether the node is keys or values that attention has extended or been given, or their end."""
     if calls(node, SLICE) and inputs(node)[1] == 2:
         return _is_cache(source(node))
     is_held = (calls(node, CAT) and inputs(node)[1] == 2) or calls(node, aten.alias.default)
@@ -120,7 +120,7 @@ def _is_cache(node: Node) -> bool:
 
 
 class _Rewriter:
-    """Builds each split node's twin on parts beside it. The old nodes keep their whole shapes until they die."""
+    """Builds a twin on parts beside each split node. The old nodes keep their whole shapes to the end."""
 
     def __init__(self, sharding: Sharding, note: Note) -> None:
         self._sharding, self._note = sharding, note

@@ -87,22 +87,23 @@ class Planner:
             return splits.stretched(_even_share(heads, self._ranks), width // heads), True
         return _even_share(width, self._ranks), False
 
-    def _wanted(self, seeds: dict[Node, Split]) -> dict[Node, Split]:
-        """What the ranks need of each node to get `seeds`, as far back as that is less than the whole."""
+    def _wanted(self, seeds: dict[Node, Split]) -> tuple[dict[Node, Split], dict[Node, NearMiss]]:
+        """What the ranks need of each node to get `seeds`, and where they must have whole inputs instead."""
         wanted, pending = dict(seeds), [(-self._order[node], node) for node in seeds]
+        obstacles = {}
         heapq.heapify(pending)
         while pending:
             _, node = heapq.heappop(pending)
-            if not (wanted[node] and has_rule(node)):
+            try:
+                needed = needs(node, wanted[node], self._ranks) if wanted[node] and has_rule(node) else {}
+            except NearMiss as miss:
+                obstacles[node] = miss
                 continue
-            with contextlib.suppress(NearMiss):  # The node will get its inputs whole.
-                for each, split in needs(node, wanted[node], self._ranks).items():
-                    if each not in wanted:
-                        heapq.heappush(pending, (-self._order[each], each))
-                    wanted[each] = splits.normal(
-                        splits.union(wanted.get(each, split), split), result_shape(each)
-                    )
-        return {node: split for node, split in wanted.items() if split}
+            for each, split in needed.items():
+                if each not in wanted:
+                    heapq.heappush(pending, (-self._order[each], each))
+                wanted[each] = splits.normal(splits.union(wanted.get(each, split), split), result_shape(each))
+        return {node: split for node, split in wanted.items() if split}, obstacles
 
     def _require_private(self, region: Collection[Node], firsts: Collection[Node], last: Node) -> None:
         """A gather of an MLP's inner values would cost more than its all-reduce."""
@@ -116,26 +117,37 @@ class Planner:
                         raise NearMiss(f"{reader} needs its inner values whole")
 
     def _add_region(self, last: Node) -> None:
-        firsts: dict[Node, Share] = {}
         try:
-            if not (found := self._inner_share(last)):
-                return
-            share, has_heads = found
-            wanted = self._wanted({source(last): {rank(source(last)) - 1: share}})
-            for node, split in wanted.items():
-                if is_matrix_product(node) and rank(node) - 1 in split:
-                    firsts[node] = splits.completed(split[rank(node) - 1], fixed(shape(node)[-1]))
-            if not firsts.keys().isdisjoint(self._lasts):
-                return
-            if not has_heads:
-                self._require_private(wanted, firsts, last)
+            found = self._inner_share(last)
         except NearMiss as miss:
-            for node in (last, *(firsts or filter(is_matrix_product, self._behind(last)))):
+            self._reasons |= dict.fromkeys((last, *filter(is_matrix_product, self._behind(last))), str(miss))
+            return
+        try:
+            firsts = self._firsts_for(last, *found) if found else {}
+        except NearMiss as miss:  # Most often, `last` ends no region but begins the next.
+            for node in (last, *filter(is_matrix_product, self._behind(last))):
                 self._reasons.setdefault(node, str(miss))
             return
-        if firsts:
-            self._lasts[last] = share
+        if found and firsts:
+            self._lasts[last] = found[0]
             self._firsts |= firsts
+
+    def _firsts_for(self, last: Node, share: Share, has_heads: bool) -> dict[Node, Share]:
+        wanted, obstacles = self._wanted({source(last): {rank(source(last)) - 1: share}})
+        firsts = {
+            node: splits.completed(split[rank(node) - 1], fixed(shape(node)[-1]))
+            for node, split in wanted.items()
+            if is_matrix_product(node) and rank(node) - 1 in split
+        }
+        if not firsts.keys().isdisjoint(self._lasts):
+            return {}
+        if obstacles and not firsts and any(map(is_matrix_product, self._behind(last))):
+            raise next(iter(obstacles.values()))
+        if not has_heads:
+            self._require_private(wanted, firsts, last)
+        for node, miss in obstacles.items():
+            self._reasons |= dict.fromkeys(filter(is_matrix_product, self._behind(node)), str(miss))
+        return firsts
 
     def _add_heads(self) -> None:
         """A last linear that widens, as onto a vocabulary, is worth the gather of its result."""
@@ -177,7 +189,7 @@ class Planner:
             if input_behind(view).op == "placeholder":
                 seeds[view] = splits.normal(splits.union(seeds.get(view, split), split), shape(view))
                 readers.add((reader, view))
-        wanted = self._wanted(seeds)
+        wanted, _ = self._wanted(seeds)
 
         def is_read_in_parts(node: Node) -> bool:
             return all(
@@ -192,12 +204,10 @@ class Planner:
 
     def reason_against(self, reader: Node) -> str:
         """Why a weight that this node reads has stayed whole."""
+        if reader in self._firsts or reader in self._lasts:
+            return "it is computed, is also read in another way, or was kept whole by an earlier graph"
         if reader in self._reasons:
             return self._reasons[reader]
-        if reader in self._firsts or reader in self._lasts:
-            return (
-                "its weight is computed, is also read in another way, or was kept whole by an earlier graph"
-            )
         if not is_matrix_product(reader):
             return f"there is no rule to split the weights of {reader.target}"
         node = reader

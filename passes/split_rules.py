@@ -1,7 +1,7 @@
 """How a split passes through each operation.
 
-`needs` says what a rank must hold of each input to compute its part of the result; a sharded graph is right if
-that is. `gives` only proposes a split for the result. An operation without a rule needs its inputs whole.
+`needs` says what a rank must hold of each input to compute its part of the result; a sharded graph is right
+if that is. `gives` only proposes a split for the result. An operation without a rule needs its inputs whole.
 """
 
 import operator

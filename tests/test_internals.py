@@ -21,6 +21,14 @@ from fxinject.triton_kernels.card import dot_precision
         "torch._inductor.ir:FallbackKernel.codegen_args",
         "torch._inductor.ir:FallbackKernel.codegen_kwargs",
         "torch:_C._dispatch_has_kernel_for_dispatch_key",
+        "torch:_C._construct_storage_from_data_pointer",
+        "torch:_C._set_storage_data_ptr_access_error_msg",
+        "torch.distributed:ProcessGroup._get_backend",
+        "torch.distributed:ProcessGroup._device_types",
+        "torch.distributed._symmetric_memory:empty",
+        "torch.distributed._symmetric_memory:rendezvous",
+        "torch.distributed._symmetric_memory:_SymmetricMemory.offset",
+        "torch.nn:Module._apply",
         "torch.nn:Module._call_impl",
         "torch.nn:Module._compiled_call_impl",
         "torch._dynamo.side_effects:SideEffects._get_modified_vars",
@@ -32,6 +40,7 @@ from fxinject.triton_kernels.card import dot_precision
             f"transformers:GenerationMixin.{name}"
             for name in (
                 "_beam_search",
+                "_get_stopping_criteria",
                 "_prefill",
                 "_prepare_generation_config",
                 "_sample",

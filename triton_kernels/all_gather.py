@@ -1,8 +1,8 @@
 """`fxinject::all_gather`: a whole matrix from the columns that the ranks hold.
 
-`pieces` lists, from left to right, where the result's columns come from. A piece is three numbers: a rank, the
-first column in that rank's `x`, and a count. `widest` is the most columns that any rank's `x` has. For `after`,
-see `all_reduce.py`. Returns `[result]`.
+`pieces` lists, from left to right, where the result's columns come from. A piece is three numbers: a rank,
+the first column in that rank's `x`, and a count. `widest` is the most columns that any rank's `x` has. For
+`after`, see `all_reduce.py`. Returns `[result]`.
 """
 
 import torch

@@ -2,9 +2,9 @@
 
     result = sum(x on each rank of the team) + sum(addends)
 
-Addends, such as a bias and a residual, broadcast to `x` and are the same on all ranks. `after` is not read: it
-holds the previous collective's result, so that no scheduler can put two in another order on one rank. Every
-rank gets the same bits. Returns `[result]`.
+Addends, such as a bias and a residual, broadcast to `x` and are the same on all ranks. `after` is not read:
+it holds the previous collective's result, so that no scheduler can put two in another order on one rank.
+Every rank gets the same bits. Returns `[result]`.
 """
 
 from torch import Tensor

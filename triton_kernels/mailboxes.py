@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 BLOCK = 1024
-"""Elements that one program sends. Each has four bytes of room, so a block's place is the same in any dtype."""
+"""Elements that one program sends. Each has four bytes of room, so that all dtypes share one layout."""
 BLOCKS = 2048
 """Of all senders together. Every rank receives every other's data, so past this NCCL's rings move less."""
 BLOCK_BYTES = 4 * BLOCK

@@ -1,8 +1,8 @@
 """The one-shot exchange: a program writes its block to every rank, then waits for every rank's block.
 
-Pushing costs one trip over the link, where pulling would cost a signal and a round trip. Rounds are counted on
-the device, so a CUDA graph can replay them. Two sets of blocks suffice: a rank can start round n + 2 only with
-every other's flag for n + 1, which each raises after it has read round n.
+Pushing costs one trip over the link, where pulling would cost a signal and a round trip. Rounds are counted
+on the device, so a CUDA graph can replay them. Two sets of blocks suffice: a rank can start round n + 2 only
+with every other's flag for n + 1, which each raises after it has read round n.
 """
 
 from typing import Any

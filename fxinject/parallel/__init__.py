@@ -1,1 +1,1 @@
-"""Tensor parallelism around the graphs: the ranks' parts of weights and caches, and their agreement on calls."""
+"""Tensor parallelism around the graphs: the ranks' weights and caches, and their agreement on calls."""

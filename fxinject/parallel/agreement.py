@@ -22,7 +22,8 @@ _CUDA_STATE_BYTES = 16
 
 
 def _checksum(tensor: Tensor) -> int:
-    return zlib.crc32(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+    dense = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+    return zlib.crc32(dense.view(-1).view(torch.uint8).numpy().data)
 
 
 def _described(name: str, given: Any) -> Iterator[str]:

@@ -52,7 +52,7 @@ def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def share_out(model: torch.nn.Module) -> None:
-    """From here on, a matrix moves only once it is known which part this rank needs, and nothing saves a part."""
+    """From here on, a matrix moves only once this rank's part of it is known, and nothing saves a part."""
     if "_shared_out" in vars(model):
         return
     vars(model)["_shared_out"] = True
@@ -69,8 +69,8 @@ def place(model: torch.nn.Module, setting: Any) -> None:
     tensors = list(itertools.chain(model.parameters(), model.buffers()))
     if any(each.is_meta for each in tensors) or len({each.device for each in tensors}) > 1:
         raise ValueError(
-            "fxinject: 'tensor_parallel' needs a model whose weights are loaded, all on the CPU or all on this"
-            " rank's GPU. Load it without a device_map."
+            "fxinject: 'tensor_parallel' needs a model whose weights are loaded, all on the CPU or all on"
+            " this rank's GPU. Load it without a device_map."
         )
     if group.size() > 1:
         share_out(model)

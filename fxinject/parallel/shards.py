@@ -1,7 +1,7 @@
 """Tensors of which this rank holds only a part.
 
-The model's code goes by whole shapes, so it and Dynamo see a *hollow* tensor: whole in shape, but with a storage
-that has no memory and raises a clear error on any access. The rank's part hangs on that storage.
+The model's code goes by whole shapes, so it and Dynamo see a *hollow* tensor: whole in shape, but with a
+storage that has no memory and raises a clear error on any access. The rank's part hangs on that storage.
 """
 
 import dataclasses
@@ -21,13 +21,13 @@ from ..triton_kernels.cache import growing_strides
 from ..triton_kernels.team import Team
 
 WEIGHT_ERROR = (
-    "fxinject: this weight belongs to a tensor-parallel model, so no rank holds all of it and only the compiled"
-    " model's call and generate() can use it. To read, change, copy or save weights, do so before"
+    "fxinject: this weight belongs to a tensor-parallel model, so no rank holds all of it and only the"
+    " compiled model's call and generate() can use it. To read, change, copy or save weights, do so before"
     " torch.compile, or load the checkpoint again."
 )
 _CACHE_ERROR = (
-    "fxinject: these keys or values are split over the ranks by heads. They can be passed back to the model as"
-    " they are; to read them, call .whole() on every rank."
+    "fxinject: these keys or values are split over the ranks by heads. They can be passed back to the model"
+    " as they are; to read them, call .whole() on every rank."
 )
 _KEPT_WHOLE = WeakIdKeyDictionary()
 """The weights that a graph takes whole, and that a later graph therefore may not split."""

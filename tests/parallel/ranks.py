@@ -39,7 +39,8 @@ def _call(function, arguments):
 class Ranks:
     def __init__(self, size, backend="gloo", patience_s=240, environment=NO_CARD):
         self._folder = tempfile.TemporaryDirectory()
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+        context.set_forkserver_preload(["fxinject.backend", "transformers.modeling_utils"])
         settings = (size, self._folder.name, backend, patience_s, environment)
         self._pools = [ProcessPoolExecutor(1, context, _join, (rank, *settings)) for rank in range(size)]
         self._ids = [each.result() for each in [pool.submit(os.getpid) for pool in self._pools]]

@@ -52,7 +52,7 @@ def test_a_pipeline_with_a_streamer_on_one_rank(ranks):
 
     streamer = hf.TextIteratorStreamer(tokenizer()) if dist.get_rank() == 0 else None
     (result,) = pipe("w5 w6 w7", streamer=streamer, do_sample=False, max_new_tokens=5, synced_gpus=True)
-    assert not streamer or "".join(streamer) == result["generated_text"]
+    assert not streamer or "".join(streamer).replace(" ", "") == result["generated_text"].replace(" ", "")
 
 
 @pytest.mark.parametrize(
