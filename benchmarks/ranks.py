@@ -60,7 +60,8 @@ def _first_of(ranks: int, config: Any, dtype: torch.dtype) -> Iterator[Any]:
     model.model.rotary_emb = type(model.model.rotary_emb)(config).to(DEVICE)
     del numbers, views
     try:
-        yield torch.compile(model, backend=OURS, options={"tensor_parallel": True}).to(dtype)
+        fast: Any = torch.compile(model, backend=OURS, options={"tensor_parallel": True})
+        yield fast.to(dtype)
     finally:
         dist.destroy_process_group()
 

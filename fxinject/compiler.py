@@ -107,7 +107,7 @@ class Compiler:
         self, graph: fx.GraphModule, inputs: Sequence[Any], stepping: Stepping | None = None
     ) -> tuple[Callable[..., Any], Facts]:
         require_plain_tensors(inputs)
-        sharding = self.team and sharding_for(self.team, inputs, stepping)
+        sharding = sharding_for(self.team, inputs, stepping) if self.team else None
         path = store.path_for(graph, inputs, repr((self, sharding)))
         if not (rewritten := path and store.load(path)):
             assumed = size_assumptions()

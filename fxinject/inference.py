@@ -85,7 +85,7 @@ def _ranks(settings: dict[str, Any]) -> tuple[int, Any]:
             f"fxinject: cannot honour tensor_parallel={given!r}; pass {{'tp_size': n}}, or {_GROUP}"
         )
     group = given.get("tp_group")
-    sizes = {settings.get("mp_size"), given.get("tp_size"), group and group.size()} - {None}
+    sizes: set[Any] = {settings.get("mp_size"), given.get("tp_size"), group and group.size()} - {None}
     if len(sizes) > 1 or not all(isinstance(size, int) and size > 0 for size in sizes):
         raise ValueError(
             f"fxinject: mp_size, tp_size and tp_group must name one positive number; got {sizes}"

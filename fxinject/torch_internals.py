@@ -79,7 +79,7 @@ def symmetric_peers(buffer: Tensor, group: Any) -> list[int]:
     """Where this process sees each rank's `symmetric_buffer`. All ranks must ask together."""
     from torch.distributed import _symmetric_memory
 
-    peers = _symmetric_memory.rendezvous(buffer, group)
+    peers: Any = _symmetric_memory.rendezvous(buffer, group)
     # The buffer may be part of a larger allocation, which is the one that is shared.
     return [address + peers.offset for address in peers.buffer_ptrs]
 

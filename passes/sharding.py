@@ -256,16 +256,12 @@ class _Rewriter:
 
     def finish(self, output: Node) -> dict[int, Share]:
         b, results = Builder(output), list(source(output))
-        caches = {
-            place: self._held[each][HEADS]
-            for place, each in enumerate(results)
-            if each in self._held
-            and self._held[each].keys() == {HEADS}
-            and rank(each) == 4
-            and _is_cache(each)
-        }
+        caches = {}
         for place, each in enumerate(results):
-            if each in self._held:
-                results[place] = self._parts[each] if place in caches else self._whole(b, each)
+            if isinstance(each, Node) and (split := self._held.get(each)):
+                if split.keys() == {HEADS} and rank(each) == 4 and _is_cache(each):
+                    caches[place], results[place] = split[HEADS], self._parts[each]
+                else:
+                    results[place] = self._whole(b, each)
         output.args = (tuple(results),)
         return caches

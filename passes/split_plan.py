@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 
 from . import splits
 from .builder import matching_runs
-from .nodes import CAST, RESHAPE, VIEWS, NearMiss, aten, calls, inputs, is_tensor, rank, same, shape, source
+from .nodes import CAST, RESHAPE, VIEWS, NearMiss, aten, calls, inputs, rank, same, shape, source
 from .split_rules import (
     has_rule,
     head_share,
@@ -21,13 +21,14 @@ from .split_rules import (
     is_matrix_product,
     needs,
     result_shape,
-    tensor_inputs,
 )
 from .splits import Share, Split, fixed
 
 EMBEDDING = aten.embedding.default
 _ALIGNMENT = 16
 """Kernels load whole vectors only from rows of such a multiple."""
+_MANY_ROWS = 8192
+"""A smaller table that no input indexes is one of positions."""
 
 
 def _even_share(size: int, ranks: int) -> Share:
@@ -50,6 +51,16 @@ def _merged_outer_size(node: Node) -> int | None:
     before, after = matching_runs(old, shape(node))[-1]
     merged = [size for size in old[before] if not same(size, 1)]
     return fixed(merged[0]) if len(merged) > 1 and len(shape(node)[after]) == 1 else None
+
+
+def _ahead(linear: Node) -> set[Node]:
+    """What a linear's result reaches through operations that can run on parts, up to an attention."""
+    seen, pending = set(), list(linear.users)
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            pending += node.users if has_rule(node) and not is_attention(node) else ()
+    return seen
 
 
 class Planner:
@@ -173,7 +184,7 @@ class Planner:
             rows = {node: fixed(shape(source(node))[0]) for node in lookups}
             # Each table costs an all-reduce, so only the tokens' is split: the largest that an input indexes.
             direct = [node for node in lookups if input_behind(inputs(node)[1]).op == "placeholder"]
-            most = max(map(rows.__getitem__, direct or lookups), default=0)
+            most = max(map(rows.__getitem__, direct)) if direct else max([_MANY_ROWS, *rows.values()])
             for node in lookups:
                 if rows[node] == most or input_behind(source(node)) in heads:
                     yield node, source(node), {0: _even_share(rows[node], self._ranks)}
@@ -210,11 +221,10 @@ class Planner:
             return self._reasons[reader]
         if not is_matrix_product(reader):
             return f"there is no rule to split the weights of {reader.target}"
-        node = reader
-        while (node is reader or has_rule(node)) and node.users and not is_attention(node):
-            node = max(node.users)
-        if is_attention(node):
+        ends = sorted(_ahead(reader))
+        if any(map(is_attention, ends)):
             return "every rank needs all the heads that it computes"
-        if is_tensor(node) and not is_matrix_product(node) and tensor_inputs(node):
-            return f"{node.target} needs its result whole"
+        for node in ends:
+            if not (has_rule(node) or is_matrix_product(node) or node.op == "output"):
+                return f"{node.target} needs its result whole"
         return "it is part of neither an attention nor an MLP"

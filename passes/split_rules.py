@@ -5,7 +5,7 @@ if that is. `gives` only proposes a split for the result. An operation without a
 """
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch.fx import Node
@@ -60,7 +60,7 @@ def is_attention(node: Node) -> bool:
 def mixed_axes(node: Node) -> set[int] | None:
     """For an operation whose inputs broadcast to its result: the axes along which it mixes values."""
     if calls(node, EXPAND) or (is_tensor(node) and is_elementwise(node) and not is_random(node)):
-        mixed = []
+        mixed: Iterable[int] = []
     elif calls(node, SOFTMAX, CAT):
         mixed = [inputs(node)[1]]
     elif calls(node, *SUMS, aten.amax.default, aten.var.correction) and arguments(node)["keepdim"]:

@@ -131,7 +131,7 @@ def _regrouped(shares: tuple[Share | None, ...], old: tuple[int, ...], new: tupl
         as_mask(share or ((range(size),),) * ranks, size) for share, size in zip(shares, old, strict=True)
     ]
     mask, axes = _product(masks).reshape(ranks, *new), set(range(1, len(new) + 1))
-    return [as_share(mask.any(tuple(axes - {axis}))) for axis in sorted(axes)]
+    return [as_share(np.logical_or.reduce(mask, tuple(axes - {axis}))) for axis in sorted(axes)]
 
 
 def reshaped(split: Split, old: Sequence[Any], new: Sequence[Any]) -> Split:

@@ -60,10 +60,17 @@ CONFIGS = {
         {**_FALCON, "alibi": True, "multi_query": False, "parallel_attn": False, "bias": True},
     ),
 }
+PARTLY_FUSED = {
+    "gpt_oss": ("gpt_oss", {**_GROUPED, "head_dim": 16, "num_local_experts": 4, "sliding_window": 8}),
+    "deepseek_v3": (
+        "deepseek_v3",
+        {**_LLAMA, "num_key_value_heads": 4, "q_lora_rank": 24, "kv_lora_rank": 16, "qk_rope_head_dim": 8},
+    ),
+}
 
 
 def build(name, attention=None, dtype=torch.float32, **changes):
-    model_type, settings = CONFIGS[name]
+    model_type, settings = (CONFIGS | PARTLY_FUSED)[name]
     config = hf.AutoConfig.for_model(model_type, **{**_TOKENS, **settings, **changes})
     auto = hf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else hf.AutoModelForCausalLM
     torch.manual_seed(0)

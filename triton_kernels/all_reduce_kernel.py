@@ -41,15 +41,10 @@ def fxinject_all_reduce(
 def plan_all_reduce(plan: Plan, terms: list[Slot], after: list[Slot], post: Post) -> None:
     x, *addends = terms
     plan.results = [result := plan.empty(x.shape, x.dtype)]
-    views = {"x": x.view(*x.shape), "result": result.view(*x.shape)}
-    plan_swap(
-        plan,
-        fxinject_all_reduce,
-        post,
-        *x.shape,
-        addends=[each.broadcast(*x.shape) for each in addends],
-        **views,
-    )
+    height, width = x.shape
+    views = {"x": x.view(height, width), "result": result.view(height, width)}
+    spread = [each.broadcast(height, width) for each in addends]
+    plan_swap(plan, fxinject_all_reduce, post, height, width, addends=spread, **views)
 
 
 def launch(x: Tensor, addends: list[Tensor], after: list[Tensor], team: str) -> list[Tensor]:

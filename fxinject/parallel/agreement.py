@@ -39,7 +39,7 @@ def _described(name: str, given: Any) -> Iterator[str]:
             if isinstance(given, Mapping)
             else enumerate(given)
         ):
-            yield from _described(f"{name}[{key!r}]" if name else key, each)
+            yield from _described(f"{name}[{key!r}]" if name else str(key), each)
     elif type(given).__name__ == "GenerationConfig":
         yield from _described(name, {key: each for key, each in vars(given).items() if key[0] != "_"})
     elif given is not None:

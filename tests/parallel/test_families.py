@@ -5,8 +5,9 @@ from transformers.pytorch_utils import Conv1D
 
 import fxinject
 from fxinject.parallel.shards import part_of, split_of
-from tests.models import CONFIGS, build, padded_batch
-from tests.parallel.checks import assert_generates_as_one_process, held_share
+from fxinject.report import combined
+from tests.models import CONFIGS, PARTLY_FUSED, build, generate, padded_batch
+from tests.parallel.checks import EVERYTHING, assert_generates_as_one_process, held_share
 from tests.parallel.ranks import sharded
 
 TEN_SAMPLES = {"do_sample": True, "num_return_sequences": 10}
@@ -73,7 +74,7 @@ def test_splits_agree_with_the_plans_that_transformers_ships(name, ranks):
 @pytest.mark.parametrize("ranks", [3])
 @pytest.mark.parametrize(
     ("name", "attention", "collectives"),
-    [("bert", None, 5), ("falcon", None, 3), ("falcon_alibi", "eager", 5), ("t5", "eager", 12)],
+    [("bert", None, 6), ("falcon", None, 3), ("falcon_alibi", "eager", 5), ("t5", "eager", 12)],
 )
 def test_a_forward_call_equals_one_process(name, attention, collectives, ranks):
     batch = padded_batch(side="right") | (
@@ -84,7 +85,17 @@ def test_a_forward_call_equals_one_process(name, attention, collectives, ranks):
         logits = fast(**batch).logits
 
     torch.testing.assert_close(logits, build(name, attention)(**batch).logits, rtol=1e-4, atol=2e-5)
-    assert (reports[0].fused["all_reduce"], reports[0].fused["all_gather"]) == (collectives, 1)
+    report = combined(reports)
+    assert (report.fused["all_reduce"], report.fused["all_gather"]) == (collectives, 1), report
+
+
+@pytest.mark.parametrize("ranks", [2])
+@pytest.mark.parametrize("name", PARTLY_FUSED)
+def test_experts_sinks_and_latent_attention_stay_right(name, ranks):
+    fast, model = sharded(build(name), ranks), build(name)
+    result, expected = (generate(each, **padded_batch(), **EVERYTHING) for each in (fast, model))
+    torch.testing.assert_close(result.logits, expected.logits, rtol=1e-4, atol=2e-5)
+    assert split_of(fast.model.layers[0].self_attn.o_proj.weight)
 
 
 @pytest.mark.parametrize("ranks", [3])
