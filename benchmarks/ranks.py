@@ -22,6 +22,9 @@ from .calls import seconds
 from .cases import LARGE, OURS, Workload
 from .models import DEVICE, config_for, inputs_for
 
+_RANKS = 8
+_LINK_US = (3, 10)
+"""Assumed, since one card cannot measure it."""
 _PROMPT_ONLY = 16
 """A call for so many tokens is subtracted, which takes the prefill out."""
 
@@ -83,8 +86,20 @@ def shares(dtype: torch.dtype, is_tiny: bool) -> Iterator[str]:
         torch.compiler.reset()
 
 
+def _projection(decode: float, reading: float, collectives: int) -> Iterator[str]:
+    """Reading shrinks with the ranks, the rest of a step does not, and each collective crosses the link."""
+    rest = decode - reading
+    alone = _RANKS * reading + rest
+    yield f"\nA projection, not a measurement: ms a token and speed-up, with {collectives} collectives\n"
+    yield f"| Ranks | {' | '.join(f'{each} us a collective' for each in _LINK_US)} |"
+    yield "|---" * (1 + len(_LINK_US)) + "|"
+    for ranks in (2, 4, _RANKS):
+        times = [_RANKS / ranks * reading + rest + collectives * each * 1e-6 for each in _LINK_US]
+        yield f"| {ranks} | {' | '.join(f'{time * 1e3:.1f}, {alone / time:.1f}x' for time in times)} |"
+
+
 def shard(base: Workload, dtype: torch.dtype, ceiling: float, options: argparse.Namespace) -> Iterator[str]:
-    with _first_of(8, config_for("llama-3-70b", options.tiny), dtype) as model:
+    with _first_of(_RANKS, config_for("llama-3-70b", options.tiny), dtype) as model:
         inputs = inputs_for(model, base)
 
         def generate(tokens: int) -> None:
@@ -98,10 +113,11 @@ def shard(base: Workload, dtype: torch.dtype, ceiling: float, options: argparse.
         decode = (median(base.tokens + _PROMPT_ONLY) - median(_PROMPT_ONLY)) / base.tokens
         held = _held_bytes(model)
         read = held - _held_bytes(model.get_input_embeddings())
-        yield f"\n## shard: llama-3-70b, one rank of 8, {base}; it holds {held / 1e9:.2f} GB\n"
+        yield f"\n## shard: llama-3-70b, one rank of {_RANKS}, {base}; it holds {held / 1e9:.2f} GB\n"
         yield "| Timed | ms a token | Of read ceiling |\n|---|---|---|"
         for name, time in (("Decode", decode), ("Whole call", whole)):
             yield f"| {name} | {time * 1e3:.3f} | {read / time / ceiling:.1%} |"
+        yield from _projection(decode, read / ceiling, 2 * model.config.num_hidden_layers + 2)
         if options.kernels:
             events = timeline.trace(lambda: generate(base.tokens), contextlib.nullcontext())
             yield from timeline.describe(events, base.tokens)
