@@ -29,12 +29,10 @@ def parts_of(sharding: Sharding, inputs: Sequence[Any]) -> list[Any]:
 
 
 def example_parts(sharding: Sharding, inputs: Sequence[Any]) -> list[Any]:
-    """For Inductor. A cache's are fake, to keep their symbolic sizes, so this needs the graph's fake mode."""
-    triples = zip(inputs, parts_of(sharding, inputs), sharding.inputs, strict=False)
-    return [
-        sharding.held_like(*as_fake([whole]), split) if split and isinstance(whole, SplitCache) else part  # type: ignore[call-arg]
-        for whole, part, split in triples
-    ]
+    """For Inductor, which would make a real part's sizes symbolic. It needs the graph's fake mode."""
+    wholes = as_fake(inputs)
+    triples = zip(wholes, parts_of(sharding, inputs), sharding.inputs, strict=False)
+    return [sharding.held_like(whole, split) if split else part for whole, part, split in triples]
 
 
 def keep_whole(team: Team, inputs: Sequence[Any]) -> None:

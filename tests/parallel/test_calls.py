@@ -203,3 +203,12 @@ def test_compiling_in_place_for_any_size(ranks):
     assert_generates_as_one_process(fast, model, **padded_batch((3, 9)))
     with pytest.raises(ValueError, match="same call"):
         fast(torch.tensor([[dist.get_rank()]]))
+
+
+def test_inductor_compiles_the_rest_as_on_a_gpu(ranks):
+    fast, model = sharded(build("llama", **ONE_LAYER), ranks, inductor=True), build("llama", **ONE_LAYER)
+    ids = padded_batch((7, 7))["input_ids"]
+    with torch.no_grad(), torch._inductor.config.patch(assert_indirect_indexing=False):
+        cache = fast(ids[:, :6]).past_key_values
+        logits = fast(ids[:, 6:], past_key_values=cache).logits
+    torch.testing.assert_close(logits, model(ids).logits[:, 6:], rtol=1e-4, atol=2e-5)
