@@ -56,7 +56,7 @@ def _run(options: argparse.Namespace, startup: Startup | None, lock: Path) -> bo
 
     from .bench import be_quiet
     from .models import DEVICE, build
-    from .ranks import shard, shares
+    from .ranks import one_rank, shares
     from .report import report
     from .schedule import Result, Round, note, start_method
 
@@ -91,8 +91,8 @@ def _run(options: argparse.Namespace, startup: Startup | None, lock: Path) -> bo
             print(*report(case, own, results, ceiling), sep="\n", flush=True)
     if "shares" in cases:
         print(*shares(dtype, options.tiny), sep="\n", flush=True)
-    if "shard" in cases:
-        print(*shard(base, dtype, ceiling, options), sep="\n", flush=True)
+    for case in sorted(cases.keys() & {"shard", "scaling"}):
+        print(*one_rank(case, base, dtype, ceiling, options), sep="\n", flush=True)
     if startup:
         is_good &= startup.measure(build(LARGE, dtype, options.tiny), base, options.overlap, options.patience)
     # Not every way of compiling beam search works, which is no fault of the run.

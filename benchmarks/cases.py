@@ -22,7 +22,8 @@ CASES = {
     "batches": "fxinject alone at batch 4 and 64",
     "churn": "200 calls of random batch and length",
     "startup": "the first call with empty caches, and in a second process",
-    "shard": "one rank of Llama 70B among 8, without the others",
+    "shard": "one rank of Llama 70B among 8, without its all-reduces",
+    "scaling": "the same with one-shot all-reduces that reach only itself, and a projection",
     "shares": "what one rank of Llama 8B holds among 2, 3, 4 and 8; needs no GPU",
 }
 

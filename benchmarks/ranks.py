@@ -3,9 +3,11 @@
 import argparse
 import contextlib
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -67,6 +69,7 @@ def _first_of(ranks: int, config: Any, dtype: torch.dtype) -> Iterator[Any]:
         yield fast.to(dtype)
     finally:
         dist.destroy_process_group()
+        torch.compiler.reset()
 
 
 def _held_bytes(module: torch.nn.Module) -> int:
@@ -83,7 +86,6 @@ def shares(dtype: torch.dtype, is_tiny: bool) -> Iterator[str]:
             share = held / sum(each.nbytes for each in model.parameters())
             yield f"| {ranks} | {held / 1e9:.3f} | {share:.2%} | {share - 1 / ranks:+.2%} |"
         del model
-        torch.compiler.reset()
 
 
 def _projection(decode: float, reading: float, collectives: int) -> Iterator[str]:
@@ -98,26 +100,43 @@ def _projection(decode: float, reading: float, collectives: int) -> Iterator[str
         yield f"| {ranks} | {' | '.join(f'{time * 1e3:.1f}, {alone / time:.1f}x' for time in times)} |"
 
 
-def shard(base: Workload, dtype: torch.dtype, ceiling: float, options: argparse.Namespace) -> Iterator[str]:
-    with _first_of(_RANKS, config_for("llama-3-70b", options.tiny), dtype) as model:
+def _median_seconds(generate: Callable[[int], None], counts: Sequence[int], repeats: int) -> list[float]:
+    return [statistics.median(seconds(partial(generate, each)) for _ in range(repeats)) for each in counts]
+
+
+def _without_sums() -> contextlib.ExitStack:
+    """Leaves the all-reduces out of the graph, so that a product takes the residual add. None is stored."""
+    stack = contextlib.ExitStack()
+    stack.enter_context(mock.patch("fxinject.passes.sharding.summed", lambda builder, x, *others: x))
+    stack.enter_context(mock.patch("fxinject.store.cache_folder", lambda: None))
+    return stack
+
+
+def one_rank(
+    case: str, base: Workload, dtype: torch.dtype, ceiling: float, options: argparse.Namespace
+) -> Iterator[str]:
+    config = config_for("llama-3-70b", options.tiny)
+    with (
+        _first_of(_RANKS, config, dtype) as model,
+        _without_sums() if case == "shard" else contextlib.nullcontext(),
+    ):
         inputs = inputs_for(model, base)
 
         def generate(tokens: int) -> None:
             model.generate(**inputs, min_new_tokens=tokens, max_new_tokens=tokens, pad_token_id=0)
 
-        def median(tokens: int) -> float:
+        counts = (base.tokens, base.tokens + _PROMPT_ONLY, _PROMPT_ONLY)
+        for tokens in counts:
             generate(tokens)
-            return statistics.median(seconds(lambda: generate(tokens)) for _ in range(options.repeats))
-
-        whole = median(base.tokens) / base.tokens
-        decode = (median(base.tokens + _PROMPT_ONLY) - median(_PROMPT_ONLY)) / base.tokens
-        held = _held_bytes(model)
-        read = held - _held_bytes(model.get_input_embeddings())
-        yield f"\n## shard: llama-3-70b, one rank of {_RANKS}, {base}; it holds {held / 1e9:.2f} GB\n"
+        whole, longer, shorter = _median_seconds(generate, counts, options.repeats)
+        decode, held = (longer - shorter) / base.tokens, _held_bytes(model)
+        reading = (held - _held_bytes(model.get_input_embeddings())) / ceiling
+        yield f"\n## {case}: llama-3-70b, one rank of {_RANKS}, {base}; it holds {held / 1e9:.2f} GB\n"
         yield "| Timed | ms a token | Of read ceiling |\n|---|---|---|"
-        for name, time in (("Decode", decode), ("Whole call", whole)):
-            yield f"| {name} | {time * 1e3:.3f} | {read / time / ceiling:.1%} |"
-        yield from _projection(decode, read / ceiling, 2 * model.config.num_hidden_layers + 2)
+        for name, time in (("Decode", decode), ("Whole call", whole / base.tokens)):
+            yield f"| {name} | {time * 1e3:.3f} | {reading / time:.1%} |"
+        if case == "scaling":
+            yield from _projection(decode, reading, 2 * config.num_hidden_layers + 2)
         if options.kernels:
             events = timeline.trace(lambda: generate(base.tokens), contextlib.nullcontext())
             yield from timeline.describe(events, base.tokens)

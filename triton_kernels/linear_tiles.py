@@ -23,6 +23,8 @@ def _single_row_tile(width: int, depth: int, gated: bool, normed: bool) -> Tile:
     """Each program repeats the norm, so with one it takes more columns. A step that is half empty is slow."""
     if gated and depth % 1024 and depth < 4096:
         return Tile(1, 2, 512, warps=2)
+    if gated and depth == 8192:
+        return Tile(1, 1, 8192, warps=4)
     if gated:
         return Tile(1, 1, 4096, warps=4) if depth % 4096 == 0 else Tile(1, 2, 1024, warps=4)
     if (1024 < depth < 2048 or 3072 < depth < 4096) and width < 32768:
@@ -31,13 +33,15 @@ def _single_row_tile(width: int, depth: int, gated: bool, normed: bool) -> Tile:
         return Tile(1, 8, 1024, warps=4) if width < 16384 else Tile(1, 4, 4096, warps=8)
     if not normed and 16384 <= depth <= 32768:
         return Tile(1, 2, 1024, warps=4)
+    if not normed and depth <= 1024 and 8192 <= width < 32768:  # A rank's part of an output projection.
+        return Tile(1, 16, 1024, warps=4)
     if depth <= 1024 or (normed and depth <= 2048 and width < 32768):
         return Tile(1, 4, 1024, warps=4)
     if depth % 2048 and (normed or depth < 4096):
         return Tile(1, 8, 1024, warps=4)
     if depth == 8192 and not normed:
         return Tile(1, 2, 8192, warps=8)
-    return Tile(1, 4 if normed or 2048 < width <= 3072 else 2, 2048, warps=4)
+    return Tile(1, 4 if width > 2048 and (normed or width <= 3072) else 2, 2048, warps=4)
 
 
 def _transposed_row_tile(card: Card, width: int, gated: bool) -> Tile:

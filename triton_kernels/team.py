@@ -31,6 +31,9 @@ class Team:
         self.name = f"team{len(TEAMS)}"
         self.lock = threading.RLock()
         self.uses_nccl = "nccl" in dist.get_backend_config(group)
+        self.recorded_messages = 0
+        """How many NCCL calls CUDA graphs have taken in."""
+        self.at_end_of_call = contextlib.ExitStack()
         self._timeout = timeout
         self._mailboxes: dict[torch.device, Mailboxes | None] = {}
         TEAMS[self.name] = self
@@ -70,14 +73,14 @@ class Team:
     def all_say(self, number: int) -> bool:
         return all(int(each) == number for each in self.exchange(torch.tensor([number], device="cpu")))
 
-    def _require_recordable(self, x: Tensor) -> None:
-        if x.is_cuda and not self.uses_nccl and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError(
-                "a message is too large for the one-shot kernels, and only NCCL can be recorded"
-            )
+    def _note_recording(self, x: Tensor) -> None:
+        if x.is_cuda and torch.cuda.is_current_stream_capturing():
+            if not self.uses_nccl:
+                raise RuntimeError("the one-shot kernels cannot take a message, and gloo cannot be recorded")
+            self.recorded_messages += 1
 
     def summed(self, x: Tensor) -> Tensor:
-        self._require_recordable(x)
+        self._note_recording(x)
         total = x.clone(memory_format=torch.contiguous_format)
         with self._reaching_others():
             dist.all_reduce(total, group=self.group)
@@ -85,7 +88,7 @@ class Team:
 
     def stacked(self, x: Tensor) -> Tensor:
         """Each rank's matrix `x`, as [ranks, rows, columns]."""
-        self._require_recordable(x)
+        self._note_recording(x)
         result = x.new_empty((self.size, *x.shape))
         with self._reaching_others():
             dist.all_gather(list(result), x.contiguous(), group=self.group)
@@ -124,7 +127,8 @@ class Team:
         deadline = time.monotonic() + self._timeout.total_seconds()
         while not event.query():
             if time.monotonic() > deadline:
-                self.group.abort()  # NCCL's watchdog does not look into CUDA graphs.
+                # NCCL's watchdog does not look into CUDA graphs, and its abort waits until they are deleted.
+                threading.Thread(target=self.group.abort, daemon=True).start()
                 raise self._lost()
             time.sleep(0)
         if any(each and each.has_given_up() for each in self._mailboxes.values()):

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ..search import Rules, Unsupported
-from ..triton_kernels.team import TEAMS
 from .caches import Caches
 from .program import Step
 from .recording import Recording, Recordings
@@ -48,8 +47,7 @@ class Loop:
         depth = 1 if step.program.weight_bytes > _LARGE_MODEL_BYTES else 3
         self._ahead = depth if self._stream else _STEPS_AHEAD_ON_CPU
         self._keeps_logits = keeps_logits
-        sharding = step.program.sharding
-        self._wait_for = TEAMS[sharding.team].wait_for if sharding else torch.cuda.Event.synchronize
+        self._wait_for = team.wait_for if (team := step.program.team) else torch.cuda.Event.synchronize
         self.scores: list[Tensor] = []
         self.logits: list[Tensor] = []
 

@@ -29,6 +29,7 @@ from ..torch_internals import (
     python_side_effects,
     size_carrier,
 )
+from ..triton_kernels.team import TEAMS, Team
 from .state import Item, State
 from .step import is_known_change, step_function
 
@@ -49,6 +50,10 @@ class Program:
     """What the trace assumed about the length and the source: linear inequalities, and all else."""
     sharding: Sharding | None
     failed_recordings: int = 0
+
+    @property
+    def team(self) -> Team | None:
+        return TEAMS[self.sharding.team] if self.sharding else None
 
 
 class Step(NamedTuple):

@@ -51,6 +51,8 @@ class Recording:
         self._program, self._can_record = step.program, state.device.type == "cuda"
         self._can_record &= step.program.failed_recordings < _MOST_FAILURES
         self._graph: torch.cuda.CUDAGraph | None = None
+        self._pool_keeper: torch.cuda.CUDAGraph | None = None
+        """Never replayed. It keeps the graphs' memory pool from one call to the next."""
 
     def load(self, parts: dict[int, Tensor], source_length: int) -> None:
         for place, buffer in self.parts.items():
@@ -65,6 +67,15 @@ class Recording:
                 self.logits.copy_(logits)
             self.search.choose(logits)
 
+    def _record(self, inputs: list[Any]) -> None:
+        team, device = self._program.team, self.places.device
+        before = team and team.recorded_messages
+        self._graph = record(lambda: self._work(inputs), device)
+        # `destroy_process_group` would wait for ever for a graph that holds an NCCL call.
+        if team and team.recorded_messages != before:
+            team.at_end_of_call.callback(setattr, self, "_graph", None)
+            self._pool_keeper = self._pool_keeper or record(self.source_length.zero_, device)
+
     def advance(self, inputs: list[Any]) -> None:
         """Queues one step. `inputs` must be those that the recording was lent for."""
         self.search.prepare()
@@ -72,7 +83,7 @@ class Recording:
             self._graph.replay() if self._graph else self._work(inputs)
         if self._can_record and not self._graph:
             try:
-                self._graph = record(lambda: self._work(inputs), self.places.device)
+                self._record(inputs)
             except RuntimeError as error:  # An operator waits for the device, or another thread did.
                 self._can_record = False
                 self._program.failed_recordings += 1

@@ -43,7 +43,7 @@ def _spare_generator(device: torch.device) -> Iterator[None]:
             generator.graphsafe_set_state(own)
 
 
-def record(work: Callable[[], None], device: torch.device) -> torch.cuda.CUDAGraph:
+def record(work: Callable[[], object], device: torch.device) -> torch.cuda.CUDAGraph:
     """A graph of `work` for the current stream. It must have run before, and keep no new tensor."""
     # `torch.cuda.graph` would wait for the device and empty the allocator's cache first.
     lane, graph = _lane(torch.cuda.current_stream(device)), torch.cuda.CUDAGraph()

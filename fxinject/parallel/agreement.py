@@ -81,7 +81,7 @@ def together(team: Team, model: Any, call: dict[str, Any]) -> Iterator[None]:
     # A hook that looks at a split tensor makes its rank gather it.
     hooks = {} if model is None else {"the number of hooks": len(hook_identities(model))}
     text = "\n".join(_described("", call | hooks))
-    with team.lock, torch.no_grad():
+    with team.lock, team.at_end_of_call, torch.no_grad():
         generators = _generators(device)
         own = [each.get_state() for each in generators]
         digest = _as_tensor(hashlib.sha256(text.encode()).digest(), _DIGEST_BYTES)
