@@ -14,6 +14,7 @@ from .module import CompiledModule, take_over_generate
 from .options import parse_options
 from .parallel.agreement import in_step
 from .parallel.joining import place
+from .parallel.layers import compile_when_called_alone
 from .progress import stage
 from .report import Report, combined, record
 from .torch_internals import (
@@ -61,8 +62,11 @@ def _on_compile(call: CompileCall, target: Any, stock: Callable[[Any], Any]) -> 
         target = original_module(target)
     compiled = stock(target)
     model = target if isinstance(target, torch.nn.Module) else module_of_call(target)
-    if model is not None and compiler.options.tensor_parallel is not False:
-        place(model, compiler.options.tensor_parallel)
+    owner = getattr(target, "__self__", model)  # As for `torch.compile(model.forward)`.
+    if isinstance(owner, torch.nn.Module) and compiler.options.tensor_parallel is not False:
+        place(owner, compiler.options.tensor_parallel)
+        if compiler.team:
+            compile_when_called_alone(owner, compiler.team, compiler)
     if model is target:
         return CompiledModule.take_over(compiled, compiler, call.flags)
     if compiler.team and not compiler.generates:  # `generate` checks once, for all of its calls.

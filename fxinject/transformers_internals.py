@@ -188,12 +188,16 @@ def generate_through(
             _hand_over(each)
 
 
+def layers_of(cache: Any) -> list[Any]:
+    """Those of both halves, for an encoder-decoder's cache. What is no cache has none."""
+    halves = (getattr(cache, name, None) for name in ("self_attention_cache", "cross_attention_cache"))
+    found = (getattr(each, "layers", None) for each in (cache, *halves))
+    return [layer for layers in found if isinstance(layers, list) for layer in layers]
+
+
 def _hand_over(cache: Any) -> None:
     """If this is a cache, which the caller will see, gives it the memory layout that it has in eager."""
-    for name in ("self_attention_cache", "cross_attention_cache"):
-        if hasattr(cache, name):
-            _hand_over(getattr(cache, name))
-    for layer in getattr(cache, "layers", None) or ():
+    for layer in layers_of(cache):
         for name in ("keys", "values"):
             if isinstance(tensor := getattr(layer, name, None), torch.Tensor) and is_growing(tensor):
                 setattr(layer, name, tensor.clone(memory_format=torch.contiguous_format))

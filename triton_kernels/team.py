@@ -33,6 +33,7 @@ class Team:
         self.uses_nccl = "nccl" in dist.get_backend_config(group)
         self.recorded_messages = 0
         """How many NCCL calls CUDA graphs have taken in."""
+        self.calls, self.is_in_call, self._is_broken = 0, False, False
         self.at_end_of_call = contextlib.ExitStack()
         self._timeout = timeout
         self._mailboxes: dict[torch.device, Mailboxes | None] = {}
@@ -48,10 +49,20 @@ class Team:
         store = dist.PrefixStore("fxinject", self.group.get_group_store())
         return dist.ProcessGroupGloo(store, self.rank, self.size, self._timeout)
 
+    @contextlib.contextmanager
+    def calling(self) -> Iterator[None]:
+        """Surrounds a call of the model. Threads take turns, or their collectives would mix."""
+        with self.lock, self.at_end_of_call:
+            self.at_end_of_call.callback(setattr, self, "is_in_call", self.is_in_call)
+            self.calls, self.is_in_call = self.calls + 1, True
+            yield
+
     def _lost(self) -> RuntimeError:
+        self._is_broken = True
         return RuntimeError(
-            f"fxinject: rank {self.rank} has lost another rank, which has died or has not made the same call"
-            f" within the process group's timeout of {self._timeout.total_seconds():.0f} s"
+            f"fxinject: rank {self.rank} has lost another rank, which has died, has left a call with an"
+            " exception, or has not made the same call within the process group's timeout of"
+            f" {self._timeout.total_seconds():.0f} s"
         )
 
     @contextlib.contextmanager
@@ -63,12 +74,19 @@ class Team:
         except RuntimeError as error:
             raise self._lost() from error
 
-    def exchange(self, message: Tensor) -> list[Tensor]:
-        """Each rank's `message`, a CPU tensor of one size on all of them."""
+    def _from_all_hosts(self, message: Tensor) -> list[Tensor]:
         messages = [torch.empty_like(message) for _ in range(self.size)]
         with self._reaching_others():
             self._hosts.allgather([messages], [message]).wait()
         return messages
+
+    def exchange(self, message: Tensor) -> list[Tensor]:
+        """Each rank's `message`, a CPU tensor of one size on all of them."""
+        # gloo would abort the process over a message of another size, as one from another call has.
+        header = torch.tensor([self.calls, message.nbytes], device="cpu")
+        if self._is_broken or not all(map(header.equal, self._from_all_hosts(header))):
+            raise self._lost()
+        return self._from_all_hosts(message)
 
     def all_say(self, number: int) -> bool:
         return all(int(each) == number for each in self.exchange(torch.tensor([number], device="cpu")))

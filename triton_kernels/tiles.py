@@ -1,7 +1,7 @@
 """Tile choices. They depend on shapes and the card alone, so no call ever pauses to tune.
 
 The half-precision ones come from sweeps on an H100 and an H200 over the shapes of models up to 8B, and of
-one rank of a 70B. Those for decoding were timed in whole steps, since a tile's worth depends on those near it.
+one rank of a 70B. Those for decoding were timed in whole steps, since a tile's worth depends on the rest.
 """
 
 from collections.abc import Callable

@@ -10,8 +10,9 @@ from torch import Tensor
 from ..parallel.shards import alike, part_of
 from ..passes.stepping import CACHES, PLACE_WIDTH, Role
 from ..torch_internals import restrided
+from ..transformers_internals import layers_of
 from ..triton_kernels.cache import growing_strides, is_growing
-from .state import State, layers_of
+from .state import State
 
 
 @dataclasses.dataclass

@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import generation
 
 from ..compiler import Compiler
+from ..parallel.agreement import require_same_result
 from ..search import Unsupported, read_rules
 from ..torch_internals import has_usual_stance
 from ..transformers_internals import Request, advanced
@@ -58,8 +59,10 @@ class Decoder:
             log.info("generate() runs in transformers' loop, because %s", reason)
             loop = None
         # The two loops queue different numbers of steps, and one rank's graph may suit only one of them.
-        if self._team and not self._team.all_say(loop.limit if loop else 0):
-            log.info("generate() runs in transformers' loop, because it does on another rank")
+        if self._team and not self._team.all_say(loop.checksum() if loop else -1):
+            log.info(
+                "generate() runs in transformers' loop, because it does on another rank, or has other rules"
+            )
             loop = None
         if not loop:
             return stock()
@@ -90,6 +93,8 @@ class Decoder:
         result: dict[str, Any] = loop.run(
             request.prompt, logits, request.streamer, config.return_dict_in_generate
         )
+        if self._team:
+            require_same_result(self._team, result["sequences"])
         if request.streamer is not None:
             request.streamer.end()
         if not config.return_dict_in_generate:

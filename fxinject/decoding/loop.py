@@ -1,6 +1,7 @@
 """The host's part of decoding: it queues steps ahead of the device, and watches for the end."""
 
 import contextlib
+import zlib
 from collections import deque
 from typing import Any
 
@@ -37,11 +38,11 @@ class Loop:
         self._recordings, self._step, self.state, self._rules = recordings, step, state, rules
         last, source = rules.max_length - 1, state.source
         lengths = range(state.length, _capacity_for(last) + 1)
-        self.limit = step.longest(lengths, source)
-        if self.limit < last:
-            raise Unsupported(f"the model's code changes its course after {self.limit} tokens")
+        self._limit = step.longest(lengths, source)
+        if self._limit < last:
+            raise Unsupported(f"the model's code changes its course after {self._limit} tokens")
         wider = _capacity_for(source)
-        self._source_capacity = wider if source and step.longest(lengths, wider) >= self.limit else source
+        self._source_capacity = wider if source and step.longest(lengths, wider) >= self._limit else source
         self._stream = torch.cuda.current_stream(state.device) if state.device.type == "cuda" else None
         # A deep queue rides out the host's pauses, but wastes steps at the end, so only short ones get it.
         depth = 1 if step.program.weight_bytes > _LARGE_MODEL_BYTES else 3
@@ -51,8 +52,12 @@ class Loop:
         self.scores: list[Tensor] = []
         self.logits: list[Tensor] = []
 
+    def checksum(self) -> int:
+        """Of all that decides which tokens are chosen and how many steps are queued."""
+        return zlib.crc32(repr((self._limit, self._rules)).encode())
+
     def _borrow(self, length: int, vocabulary: int) -> Recording:
-        capacity = min(self.limit, _capacity_for(positions_to_hold(length, self._rules.max_length)))
+        capacity = min(self._limit, _capacity_for(positions_to_hold(length, self._rules.max_length)))
         sizes = (vocabulary, capacity, self._source_capacity)
         self._inputs = self._step.inputs_at(*sizes[1:])
         # Dynamo's guards have checked all about the weights except where they lie.

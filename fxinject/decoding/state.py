@@ -12,6 +12,7 @@ from ..parallel.shards import split_of
 from ..passes.sharding import HEADS
 from ..passes.stepping import Part, Role
 from ..search import Unsupported
+from ..transformers_internals import layers_of
 
 
 class Item(NamedTuple):
@@ -28,10 +29,6 @@ def _halves(cache: Any) -> list[Any]:
     if type(cache) is cache_utils.EncoderDecoderCache:
         return [cache.self_attention_cache, cache.cross_attention_cache]
     return [cache]
-
-
-def layers_of(cache: Any) -> list[Any]:
-    return [layer for half in _halves(cache) for layer in half.layers]
 
 
 def _emptied(cache: Any) -> Any:

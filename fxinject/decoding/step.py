@@ -8,8 +8,8 @@ from torch import Tensor
 from ..passes.stepping import Role, mark_step
 from ..search import Unsupported
 from ..torch_internals import call_without_compiled_form
-from ..transformers_internals import advanced
-from .state import Item, layers_of
+from ..transformers_internals import advanced, layers_of
+from .state import Item
 
 
 def is_known_change(changed: str, attribute: str) -> bool:

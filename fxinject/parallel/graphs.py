@@ -48,7 +48,7 @@ def on_parts(function: Callable[..., Any], sharding: Sharding) -> Callable[..., 
     def call(*inputs: Any) -> Any:
         results = list(function(*parts_of(sharding, inputs)))
         for place, heads in sharding.caches.items():
-            results[place] = as_cache(results[place], heads, team)
+            results[place] = as_cache(results[place], heads, team, team.calls)
         return results
 
     return call

@@ -9,15 +9,8 @@ import torch.distributed as dist
 
 from ..torch_internals import group_timeout, intercept_conversion
 from ..triton_kernels.team import TEAMS, Team
+from .agreement import require_process_group, require_same_weights
 from .shards import WEIGHT_ERROR, converted_later, is_hollow
-
-
-def require_process_group() -> None:
-    if not (dist.is_available() and dist.is_initialized()):
-        raise RuntimeError(
-            "fxinject: 'tensor_parallel' needs a process group. Start the script with torchrun, and call"
-            " torch.distributed.init_process_group() before torch.compile."
-        )
 
 
 def _group(setting: Any) -> Any:
@@ -41,8 +34,8 @@ def own_gpu() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
-def _require_whole(model: torch.nn.Module, *ignored: Any) -> None:
-    if any(map(is_hollow, model.parameters())):
+def _require_whole(module: torch.nn.Module, *ignored: Any) -> None:
+    if any(map(is_hollow, module.parameters())):
         raise RuntimeError(WEIGHT_ERROR)
 
 
@@ -53,14 +46,14 @@ def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
 
 def share_out(model: torch.nn.Module) -> None:
     """From here on, a matrix moves only once this rank's part of it is known, and nothing saves a part."""
-    if "_shared_out" in vars(model):
-        return
-    vars(model)["_shared_out"] = True
+    for module in model.modules():
+        if "_shared_out" not in vars(module):
+            vars(module)["_shared_out"] = True
+            module.register_state_dict_pre_hook(_require_whole)
+            module.register_load_state_dict_pre_hook(_require_whole)
+            if hasattr(type(module), "save_pretrained"):
+                vars(module)["save_pretrained"] = functools.partial(_save_pretrained, module)
     intercept_conversion(model, converted_later)
-    model.register_state_dict_pre_hook(_require_whole)
-    model.register_load_state_dict_pre_hook(_require_whole)
-    if hasattr(type(model), "save_pretrained"):
-        vars(model)["save_pretrained"] = functools.partial(_save_pretrained, model)
 
 
 def place(model: torch.nn.Module, setting: Any) -> None:
@@ -72,7 +65,8 @@ def place(model: torch.nn.Module, setting: Any) -> None:
             "fxinject: 'tensor_parallel' needs a model whose weights are loaded, all on the CPU or all on"
             " this rank's GPU. Load it without a device_map."
         )
-    if group.size() > 1:
+    if team := team_for(setting):
+        require_same_weights(team, model)
         share_out(model)
     on_gpus = "nccl" in dist.get_backend_config(group) if setting is True else setting.device_type == "cuda"
     if on_gpus and tensors and tensors[0].is_cpu:

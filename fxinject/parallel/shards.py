@@ -21,8 +21,8 @@ from ..triton_kernels.cache import growing_strides
 from ..triton_kernels.team import Team
 
 WEIGHT_ERROR = (
-    "fxinject: this weight belongs to a tensor-parallel model, so no rank holds all of it and only the"
-    " compiled model's call and generate() can use it. To read, change, copy or save weights, do so before"
+    "fxinject: this weight belongs to a tensor-parallel model, so no rank holds all of it and only a compiled"
+    " graph or its own layer's call can use it. To read, change, copy or save weights, do so before"
     " torch.compile, or load the checkpoint again."
 )
 _CACHE_ERROR = (
@@ -40,6 +40,8 @@ class _Held:
     split: Split
     """Empty for a weight that waits for its first graph."""
     team: Team | None
+    origin: int = 0
+    """For a cache, the number of the call that made it."""
     layout: tuple[Any, ...] = ()
 
 
@@ -52,7 +54,8 @@ def _held(tensor: Tensor) -> _Held | None:
 def _hollow(held: _Held, shape: Sequence[int], strides: Sequence[int], like: Tensor, message: str) -> Tensor:
     tensor = without_memory(shape, strides, like.dtype, like.device, message)
     layout = (tensor.shape, tensor.stride())
-    tensor.untyped_storage().held = dataclasses.replace(held, layout=layout)  # type: ignore[attr-defined]
+    # The stock `is_shared` would abort the process.
+    vars(tensor.untyped_storage()).update(held=dataclasses.replace(held, layout=layout), is_shared=bool)
     return tensor
 
 
@@ -84,6 +87,8 @@ def converted_later(convert: Callable[[Tensor], Tensor], tensor: Tensor) -> Tens
     is_unchanged = (like.device, like.dtype) == (tensor.device, tensor.dtype)
     if is_unchanged or not (held or (tensor.ndim == 2 and split_of(tensor) is None)):
         return convert(tensor)
+    if held and like.dtype != tensor.dtype:  # A cast that is still due rounds the values first.
+        held = dataclasses.replace(held, part=held.part.to(tensor.dtype))
     return _hollow(
         held or _Held(tensor.detach(), {}, None), tensor.shape, tensor.stride(), like, WEIGHT_ERROR
     )
@@ -127,13 +132,13 @@ def taken(tensor: Tensor, split: Split, team: Team) -> Tensor:
 # Caches.
 
 
-def as_cache(part: Tensor, heads: Share, team: Team) -> Tensor:
+def as_cache(part: Tensor, heads: Share, team: Team, origin: int) -> Tensor:
     """The hollow's strides tell Dynamo's guards which of two layouts the part has."""
     shape = (len(part), max(runs[-1].stop for runs in heads), *part.shape[2:])
     strides = growing_strides(shape)
     if part.stride() != growing_strides(part.shape):
         part, strides = part.contiguous(), torch.empty(shape, device="meta").stride()
-    tensor = _hollow(_Held(part, {HEADS: heads}, team), shape, strides, part, _CACHE_ERROR)
+    tensor = _hollow(_Held(part, {HEADS: heads}, team, origin), shape, strides, part, _CACHE_ERROR)
     tensor.__class__ = SplitCache
     return tensor
 
@@ -142,24 +147,35 @@ def alike(cache: Tensor) -> Callable[[Tensor], Tensor]:
     """Undoes `part_of` for tensors that are split as `cache` is. It does not keep `cache` alive."""
     if not (held := _held(cache)):
         return lambda part: part
-    heads, team = held.split[HEADS], held.team
+    heads, team, origin = held.split[HEADS], held.team, held.origin
     assert team
-    return lambda part: as_cache(part, heads, team)
+    return lambda part: as_cache(part, heads, team, origin)
+
+
+def origin_of(cache: Tensor) -> int | None:
+    return held.origin if (held := _held(cache)) else None
+
+
+def _indexes_other_axes(index: Any) -> bool:
+    """Whether the index picks sequences of the batch, or crops the positions."""
+    items = index if isinstance(index, tuple) else (index, ...)
+    if len(items) == 2 and items[1] is ...:
+        return isinstance(items[0], Tensor | list) and torch.as_tensor(items[0]).ndim == 1
+    everything = slice(None)
+    crops = len(items) > 2 and all(isinstance(each, slice) or each is ... for each in items)
+    return crops and items[-1] == everything and items[:-2] in ((...,), (everything, everything))
 
 
 def _keeps_heads(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """The things that transformers does to a cache between steps: reorder, repeat, crop, copy and move it."""
+    """What transformers does to a cache between steps: reorder, repeat, crop, clear, copy and move it."""
     if function in (Tensor.index_select, torch.index_select):
         return kwargs.get("dim", *args[1:2]) in (0, 2)
     if function is Tensor.repeat_interleave:
         return kwargs.get("dim") == 0
-    if function is Tensor.__getitem__ and isinstance(args[1], tuple):
-        everything, (*first, _, last) = slice(None), args[1] if len(args[1]) > 1 else (None, None)
-        crops = isinstance(args[1][-2], slice) and last == everything and first in ([...], [everything] * 2)
-        return crops or (
-            not first and last is ... and isinstance(args[1][0], Tensor) and args[1][0].ndim == 1
-        )
-    return function in (Tensor.clone, Tensor.contiguous, Tensor.detach, Tensor.to, Tensor.cpu, Tensor.cuda)
+    if function is Tensor.__getitem__:
+        return _indexes_other_axes(args[1])
+    copies = (Tensor.clone, Tensor.contiguous, Tensor.detach, Tensor.to, Tensor.cpu, Tensor.cuda)
+    return function in (*copies, Tensor.zero_)
 
 
 class SplitCache(Tensor):
@@ -172,6 +188,10 @@ class SplitCache(Tensor):
             is_own = not torch.compiler.is_dynamo_compiling() and args and isinstance(args[0], SplitCache)
             if is_own and _keeps_heads(function, args, kwargs):
                 return alike(args[0])(function(part_of(args[0]), *args[1:], **kwargs))
+            if function is torch.cat and not torch.compiler.is_dynamo_compiling() and args:
+                filled = [each for each in args[0] if each.numel()]
+                if len(filled) == 1:  # As when a new cache is made from an old one's tensors.
+                    return alike(filled[0])(part_of(filled[0]).clone())
             return function(*args, **kwargs)
 
     def __deepcopy__(self, memo: Any) -> Tensor:

@@ -22,7 +22,7 @@ ONE_LAYER = {"num_hidden_layers": 1}
 
 
 def pair(ranks, name="llama", **changes):
-    return sharded(build(name, **ONE_LAYER, **changes), ranks), build(name, **ONE_LAYER, **changes)
+    return sharded(build(name, **(changes or ONE_LAYER)), ranks), build(name, **(changes or ONE_LAYER))
 
 
 def test_ranks_sample_alike_and_keep_their_own_seeds(ranks):
@@ -83,6 +83,9 @@ def test_ranks_stop_together_or_say_that_they_differ(ranks):
     assert torch.equal(result, generate(model, **padded_batch())[:, :10])
     with pytest.raises(RuntimeError, match="chose different tokens"):
         generate(fast, **padded_batch(), logits_processor=[prefers_own_token])
+    with pytest.raises(RuntimeError, match="chose different tokens"):
+        stock = hf.RepetitionPenaltyLogitsProcessor(0.01 + dist.get_rank())
+        generate(fast, **padded_batch(), logits_processor=[stock])
 
 
 def test_a_cache_comes_back_split_and_can_be_continued(ranks):
@@ -102,8 +105,10 @@ def test_a_cache_comes_back_split_and_can_be_continued(ranks):
         with pytest.raises(RuntimeError, match=r"call \.whole\(\)"):
             read()
     logits = model(expected.sequences).logits[:, -3:]
-    for cache in (copy.deepcopy(result.past_key_values), expected.past_key_values):
+    rebuilt = hf.DynamicCache([(each.keys, each.values) for each in result.past_key_values.layers])
+    for cache in (copy.deepcopy(result.past_key_values), rebuilt, expected.past_key_values):
         cache.crop(-2)
+        cache.batch_select_indices([0])
         torch.testing.assert_close(fast(result.sequences[:, -3:], past_key_values=cache).logits, logits)
 
 
@@ -120,7 +125,47 @@ def test_different_calls_are_refused_on_every_rank(ranks):
         fast.generate(
             **padded_batch(), generation_config=hf.GenerationConfig(do_sample=True, temperature=2.0 + own)
         )
+    for source, detail in ((fast, "from call"), (model, "with checksum")):
+        caches = [source(torch.tensor([[5, last]])).past_key_values for last in (6, 7)]
+        with pytest.raises(ValueError, match=f"past_key_values of shape .* {detail}"):
+            fast(torch.tensor([[8]]), past_key_values=caches[own])
     assert_generates_as_one_process(fast, model, **padded_batch())
+
+
+def test_ranks_with_different_weights_are_refused(ranks):
+    model = build("llama", **ONE_LAYER)
+    torch.manual_seed(dist.get_rank())
+    model.resize_token_embeddings(98, mean_resizing=False)
+    with pytest.raises(ValueError, match=r"model\.embed_tokens\.weight differs among the ranks"):
+        sharded(model, ranks)
+
+
+def test_an_input_that_wants_gradients_is_refused(ranks):
+    with pytest.raises(RuntimeError, match="gives no gradients"):
+        pair(ranks)[0](inputs_embeds=torch.ones(1, 2, 64, requires_grad=True))
+
+
+def test_layers_run_outside_a_graph_too(ranks):
+    fast, model = pair(ranks, "gpt2", n_layer=1)
+    batch, seen = padded_batch(), []
+    fast(**batch)
+    assert torch.equal(*(each.get_input_embeddings()(batch["input_ids"]) for each in (fast, model)))
+
+    for each in (fast, model):
+        each.transformer.h[0].mlp.c_fc.register_forward_hook(lambda *given: seen.append(given[2].tolist()))
+    torch.testing.assert_close(fast(**batch).logits, model(**batch).logits, rtol=1e-4, atol=2e-5)
+    torch.testing.assert_close(*map(torch.tensor, seen), rtol=1e-4, atol=2e-5)
+    torch._dynamo.reset()  # It would go on skipping the frames that broke.
+
+
+def test_compiling_only_forward_guards_the_weights_too(ranks, tmp_path):
+    model, batch = build("llama", **ONE_LAYER), padded_batch()
+    expected = model(**batch).logits
+    model.forward = sharded(model.forward, ranks)
+    torch.testing.assert_close(model(**batch).logits, expected, rtol=1e-4, atol=2e-5)
+    with pytest.raises(RuntimeError, match="belongs to a tensor-parallel model"):
+        model.save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())
 
 
 def test_reading_or_saving_on_one_rank_is_a_clear_error(ranks, tmp_path):
@@ -134,17 +179,18 @@ def test_reading_or_saving_on_one_rank_is_a_clear_error(ranks, tmp_path):
     assert model.num_parameters() == build("llama", **ONE_LAYER).num_parameters()
     assert torch.equal(model.model.norm.weight, build("llama", **ONE_LAYER).model.norm.weight)
     for use in (
-        *(weight.sum, weight.__repr__, weight.data.zero_, fast.state_dict, model.state_dict),
-        lambda: model(**padded_batch()),
+        *(weight.sum, weight.__repr__, weight.data.zero_, fast.state_dict, model.model.state_dict),
         lambda: model.load_state_dict(build("llama", **ONE_LAYER).state_dict()),
         lambda: copy.deepcopy(model),
         lambda: pickle.dumps(model),
-        lambda: torch.save(model.model.state_dict(), io.BytesIO()),
+        lambda: torch.save(weight, io.BytesIO()),
+        lambda: model.model.load_state_dict({"norm.weight": torch.zeros(64)}, strict=False),
+        lambda: model.model.save_pretrained(tmp_path),
         lambda: fast.save_pretrained(tmp_path),
     ):
         with pytest.raises(RuntimeError, match="belongs to a tensor-parallel model"):
             use()
-    assert not list(tmp_path.iterdir())
+    assert not list(tmp_path.iterdir()) and model.model.norm.weight.all() and not weight.is_shared()
 
 
 def test_weights_may_be_cast_and_replaced_afterwards(ranks):
@@ -155,7 +201,7 @@ def test_weights_may_be_cast_and_replaced_afterwards(ranks):
         each.lm_head.weight.data = head.clone()
     torch.testing.assert_close(fast(**batch).logits, model(**batch).logits, rtol=1e-4, atol=1e-4)
     torch.testing.assert_close(
-        fast.double()(**batch).logits, model.double()(**batch).logits, rtol=1e-5, atol=1e-5
+        *(each.bfloat16().double()(**batch).logits for each in (fast, model)), rtol=1e-5, atol=1e-5
     )
     assert held_share(fast) < 0.51
 
