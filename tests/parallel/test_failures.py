@@ -40,7 +40,22 @@ def call_alone():
             fast(torch.ones(2))
 
 
-@pytest.mark.parametrize(("scenario", "patience_s"), [(lose_a_rank, 600), (call_alone, 10)])
+def raise_alone():
+    fast = sharded(build("llama", num_hidden_layers=1), 2)
+
+    def fails_on_one_rank(ids, scores):
+        assert dist.get_rank() == 1
+        return scores
+
+    with pytest.raises(RuntimeError if dist.get_rank() else AssertionError):
+        generate(fast, **padded_batch(), logits_processor=[fails_on_one_rank])
+    with pytest.raises(RuntimeError, match="has left a call with an exception"):
+        generate(fast, **padded_batch())
+
+
+@pytest.mark.parametrize(
+    ("scenario", "patience_s"), [(lose_a_rank, 600), (raise_alone, 600), (call_alone, 10)]
+)
 def test_a_missing_rank_ends_in_a_clear_error(scenario, patience_s):
     started = Ranks(2, patience_s=patience_s)
     try:
