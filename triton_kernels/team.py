@@ -1,5 +1,6 @@
 """The ranks that share a model, and the ways in which they reach each other."""
 
+import atexit
 import contextlib
 import logging
 import socket
@@ -40,6 +41,7 @@ class Team:
         TEAMS[self.name] = self
         with self._reaching_others():
             self._hosts = self._connect_hosts()
+        atexit.register(self._let_go)
 
     def __repr__(self) -> str:
         return f"{self.name}, rank {self.rank} of {self.size}"
@@ -48,6 +50,10 @@ class Team:
         """A channel of its own never pairs with a graph's collective, and notices a dead rank at once."""
         store = dist.PrefixStore("fxinject", self.group.get_group_store())
         return dist.ProcessGroupGloo(store, self.rank, self.size, self._timeout)
+
+    def _let_go(self) -> None:
+        """Ends gloo's threads. One that frees its last message while Python shuts down aborts the process."""
+        del self._hosts, self.group
 
     @contextlib.contextmanager
     def calling(self) -> Iterator[None]:

@@ -31,9 +31,12 @@ def _join(rank, size, folder, backend, patience_s, environment, is_one_node):
     os.environ.update({name: text.format(rank=rank) for name, text in environment.items()})
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", LOCAL_RANK=str(rank))
     torch.set_num_threads(1)
+    import fxinject.parallel.joining
     import fxinject.store
 
     fxinject.store.cache_folder = lambda: None
+    if torch.cuda.is_available():
+        fxinject.parallel.joining.own_gpu()
     if not is_one_node:
         socket.gethostname = lambda: f"host{rank}"
     timeout = timedelta(seconds=patience_s)

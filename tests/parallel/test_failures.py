@@ -1,11 +1,14 @@
+import contextlib
 import os
+from concurrent.futures.process import BrokenProcessPool
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from tests.models import build, compiled, generate, padded_batch
-from tests.parallel.ranks import Ranks, sharded
+from tests.parallel.ranks import ENGINES, Ranks, sharded
+from tests.support import needs_gpu
 
 
 def test_a_missing_process_group_is_named_at_once():
@@ -54,11 +57,23 @@ def raise_alone():
 
 
 @pytest.mark.parametrize(
-    ("scenario", "patience_s"), [(lose_a_rank, 600), (raise_alone, 600), (call_alone, 10)]
+    ("scenario", "settings"),
+    [
+        (lose_a_rank, {}),
+        (raise_alone, {}),
+        (call_alone, {"patience_s": 10}),
+        *(
+            pytest.param(lose_a_rank, ENGINES[engine] | {"patience_s": 30}, marks=needs_gpu, id=engine)
+            for engine in ("one-shot and gloo", "NCCL")
+        ),
+    ],
 )
-def test_a_missing_rank_ends_in_a_clear_error(scenario, patience_s):
-    started = Ranks(2, patience_s=patience_s)
-    try:
-        assert started.start(2, scenario)[0].result(timeout=300) is None
-    finally:
-        started.close()
+def test_a_missing_rank_ends_in_a_clear_error(scenario, settings):
+    with contextlib.closing(Ranks(2, **settings)) as ranks:
+        survivor, other = ranks.start(2, scenario)
+        survivor.result()
+        assert (
+            isinstance(other.exception(), BrokenProcessPool)
+            if scenario is lose_a_rank
+            else not other.exception()
+        )

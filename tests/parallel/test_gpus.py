@@ -55,7 +55,6 @@ def test_the_one_shot_kernels_sum_in_float32_and_in_order():
 
 
 def generate_as_one_rank(name, search):
-    own_gpu()
     fast, model = sharded(build(name), 2), build(name)
     arguments = padded_batch() | search | EVERYTHING
     expected = generate(model, **arguments)
