@@ -85,9 +85,10 @@ def fxinject_linear(
     SLICES: tl.constexpr,
     IN_REGISTERS: tl.constexpr,
     NORM_BLOCK: tl.constexpr,
+    RELEASES_LATE: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    release_next(CHAINED)
+    release_next(CHAINED and not RELEASES_LATE)
     GATED: tl.constexpr = len(weights) > len(WIDTHS)
     row_block, block = 0, tl.program_id(0)
     if ROWS > 1:
@@ -108,6 +109,7 @@ def fxinject_linear(
     if ROWS <= 16:
         bias, up_bias = _load_biases(biases, section, columns, width, GATED)
     wait_for_previous(CHAINED)
+    release_next(CHAINED and RELEASES_LATE)
     if ROWS <= 16:
         loaded = load_operands(operands, (rows, columns[None, :]), (height, width))
     if ROWS == 1:
@@ -204,7 +206,8 @@ def _plan_launches(
         STEP=tile.step,
         IN_REGISTERS=tile.registers > 0,
         SLICES=tile.slices,
-        NORM_BLOCK=norm_tile(depth).columns,
+        NORM_BLOCK=max(norm_tile(depth).columns, tile.step),
+        RELEASES_LATE=tile.releases_late,
     )
     plan.results = [result, *kept] if keep_normed else [result]
 

@@ -19,29 +19,38 @@ def _fills(card: Card, tile: Tile, height: int, width: int) -> bool:
     return ceil_div(height, tile.rows) * ceil_div(width, tile.columns) >= 0.7 * card.processors
 
 
+def _rank_tile(width: int, depth: int, normed: bool) -> Tile | None:
+    """For the lopsided matrices that one of many ranks holds of a wide model."""
+    if normed:
+        return Tile(1, 2, 2048, warps=4, releases_late=True) if depth >= 8192 and width <= 2048 else None
+    if 8192 <= width < 32768 and depth <= 1024:
+        return Tile(1, 8, 1024, warps=1)
+    return Tile(1, 2, 4096, warps=8) if 8192 <= width < 32768 and 3072 < depth < 4096 else None
+
+
 def _single_row_tile(width: int, depth: int, gated: bool, normed: bool) -> Tile:
     """Each program repeats the norm, so with one it takes more columns. A step that is half empty is slow."""
     if gated and depth % 1024 and depth < 4096:
         return Tile(1, 2, 512, warps=2)
     if gated and depth == 8192:
-        return Tile(1, 1, 8192, warps=4)
+        return Tile(1, 2, 8192, warps=8)
     if gated:
         return Tile(1, 1, 4096, warps=4) if depth % 4096 == 0 else Tile(1, 2, 1024, warps=4)
+    if tile := _rank_tile(width, depth, normed):
+        return tile
     if (1024 < depth < 2048 or 3072 < depth < 4096) and width < 32768:
         return Tile(1, 2, lanes_for(depth), warps=4)
     if normed and depth == 4096 and 8192 < width < 32768:
         return Tile(1, 8, 1024, warps=4) if width < 16384 else Tile(1, 4, 4096, warps=8)
     if not normed and 16384 <= depth <= 32768:
         return Tile(1, 2, 1024, warps=4)
-    if not normed and depth <= 1024 and 8192 <= width < 32768:  # A rank's part of an output projection.
-        return Tile(1, 16, 1024, warps=4)
     if depth <= 1024 or (normed and depth <= 2048 and width < 32768):
         return Tile(1, 4, 1024, warps=4)
     if depth % 2048 and (normed or depth < 4096):
         return Tile(1, 8, 1024, warps=4)
     if depth == 8192 and not normed:
         return Tile(1, 2, 8192, warps=8)
-    return Tile(1, 4 if width > 2048 and (normed or width <= 3072) else 2, 2048, warps=4)
+    return Tile(1, 4 if normed or 2048 < width <= 3072 else 2, 2048, warps=4)
 
 
 def _transposed_row_tile(card: Card, width: int, gated: bool) -> Tile:

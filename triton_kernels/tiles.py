@@ -27,6 +27,8 @@ class Tile(NamedTuple):
     """How many warps share out a step among them, and not the rows or columns."""
     registers: int = 0
     """If set, few rows are multiplied without shared memory, in so many registers a thread."""
+    releases_late: bool = False
+    """Whether the next kernel of a chain may start only once the previous one has ended."""
 
 
 def ceil_div(size: int, block: int) -> int:

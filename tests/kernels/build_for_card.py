@@ -83,6 +83,7 @@ def make_calls(half):
         rotary_kernel.launch(x, x[..., :16], x[..., :16], 32, True)
         norm_kernel.launch(x[0, 0], x[0, 0], [x[0, 0, 0], x[0, 0, 0, 0]], NORM, True, half)
         linear(half, 1, 4096, 4096, gated=True)
+        linear(half, 1, 1024, 8192)
         linear(half, 1, 768, 768, transposed=True)
         linear(half, 8, 4096, 4096, gated=True)
         linear(half, 8, 2048, 2048)

@@ -70,6 +70,9 @@ def test_few_rows_of_a_long_product(width, depth, monkeypatch):
     [
         (1, 300_007, 64),
         (1, 4096, 14336),
+        (1, 1280, 8192),
+        (1, 8192, 1024),
+        (1, 8192, 3584),
         (9, 4099, 4096),
         (16, 2048, 8192),
         (40, 2053, 4096),
@@ -81,9 +84,9 @@ def test_large_shapes(dtype, shape):
     height, width, depth = shape
     x, weight = (torch.randn(rows, depth, device=DEVICE, dtype=dtype) for rows in (height, width))
     arguments = (x, [weight, weight.flip(0)], [], [], "x0 * sigmoid(x0) * x1 * 0.001", dtype)
-    assert_kernel_matches_reference(
-        linear_kernel, linear, *arguments, [], "x0 * rsqrt(x2) * 0.1", False, True
-    )
+    norm = ([], "x0 * rsqrt(x2) * 0.1", False, True)
+    assert_kernel_matches_reference(linear_kernel, linear, *arguments, *norm)
+    assert_kernel_matches_reference(linear_kernel, linear, x, [weight], [], [], "", dtype, *norm)
     assert_kernel_matches_reference(linear_kernel, linear, *plain(x, weight))
 
 
