@@ -21,7 +21,6 @@ from .torch_internals import (
     autocast_disabled,
     fake_tensors,
     is_operator,
-    untraced,
     without_layout_notes,
 )
 
@@ -105,20 +104,17 @@ class _Inference(fx.Interpreter):
         self._regions: list[torch.autocast] = []
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        if target is SET_GRAD_ENABLED:
-            return None
-        result = super().call_function(target, args, kwargs)
-        # The tracer records these two calls without making them.
+        # The tracer records the public context manager. Only some releases also obey the graph's own calls.
         if target is ENTER_AUTOCAST:
-            with untraced():
-                self._regions.append(torch.autocast(*args).__enter__())
+            self._regions.append(torch.autocast(*args).__enter__())
         elif target is EXIT_AUTOCAST:
             self._leave_region()
-        return result
+        elif target is not SET_GRAD_ENABLED:
+            return super().call_function(target, args, kwargs)
+        return None
 
     def _leave_region(self) -> None:
-        with untraced():
-            self._regions.pop().__exit__(None, None, None)
+        self._regions.pop().__exit__(None, None, None)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         try:

@@ -34,7 +34,6 @@ SET_GRAD_ENABLED = torch._C._set_grad_enabled
 ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
 EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
 autocast_disabled = torch._C._DisableAutocast
-untraced = torch._C.DisableTorchFunction
 dynamo_settings = torch._dynamo.config.patch  # type: ignore[attr-defined]
 real_tensors = _disable_current_modes
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass

@@ -44,3 +44,19 @@ def interpreter_loops_over_run_time_bounds():
         scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
     interpreter._patch_lang_tensor = patched
+
+
+@pytest.fixture(autouse=True, scope="session")
+def interpreter_masks_are_booleans():
+    """Its comparisons keep their operands' dtype, which Triton 3.9's own stores then refuse in a mask."""
+    if torch.cuda.is_available():
+        return
+    interpreter = pytest.importorskip("triton.runtime.interpreter")
+    stock = interpreter.InterpreterBuilder.binary_op
+
+    def binary_op(*arguments):
+        result = stock(*arguments)
+        is_mask = result.data.dtype == bool
+        return interpreter.TensorHandle(result.data, interpreter.tl.int1) if is_mask else result
+
+    interpreter.InterpreterBuilder.binary_op = binary_op
