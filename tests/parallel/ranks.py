@@ -1,6 +1,7 @@
 """Real ranks for the tests: processes that stay up, and run one function after another together."""
 
 import faulthandler
+import importlib
 import multiprocessing
 import os
 import socket
@@ -26,7 +27,7 @@ ENGINES = {
 }
 
 
-def _join(rank, size, folder, backend, patience_s, environment, is_one_node):
+def _join(rank, started, size, folder, backend, patience_s, environment, is_one_node):
     """`environment` may speak of `{rank}`."""
     os.environ.update({name: text.format(rank=rank) for name, text in environment.items()})
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", LOCAL_RANK=str(rank))
@@ -39,6 +40,8 @@ def _join(rank, size, folder, backend, patience_s, environment, is_one_node):
         fxinject.parallel.joining.own_gpu()
     if not is_one_node:
         socket.gethostname = lambda: f"host{rank}"
+    importlib.import_module("tests.models")
+    started.wait()  # On a busy machine, imports alone put ranks further apart than a short timeout.
     timeout = timedelta(seconds=patience_s)
     dist.init_process_group(backend, f"file://{folder}/store", timeout, size, rank)
     for fewer in range(2, size):
@@ -61,7 +64,15 @@ class Ranks:
         self._folder = tempfile.TemporaryDirectory()
         context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
         context.set_forkserver_preload(["fxinject.backend", "transformers.modeling_utils"])
-        settings = (size, self._folder.name, backend, patience_s, environment, is_one_node)
+        settings = (
+            context.Barrier(size, timeout=_HANG_S),
+            size,
+            self._folder.name,
+            backend,
+            patience_s,
+            environment,
+            is_one_node,
+        )
         self._pools = [ProcessPoolExecutor(1, context, _join, (rank, *settings)) for rank in range(size)]
         self._ids = [each.result() for each in [pool.submit(os.getpid) for pool in self._pools]]
         self.is_closed = False
