@@ -1,4 +1,5 @@
 import json
+import socket
 import subprocess
 import sys
 
@@ -56,6 +57,10 @@ def test_what_cannot_be_honoured_says_what_to_do(arguments, message):
         fxinject.init_inference(torch.nn.Linear(2, 2), **arguments)
 
 
+@pytest.mark.skipif(
+    [name for _, name in socket.if_nameindex()] != ["lo"],
+    reason="torchrun listens on every interface and asks DNS; .ci/run gives it a network of its own",
+)
 def test_the_example_runs_under_torchrun(tmp_path, pytestconfig, monkeypatch):
     model = build("llama", num_hidden_layers=1).cpu()
     model.save_pretrained(tmp_path)
