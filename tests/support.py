@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 import torch
+from torch.profiler import ProfilerActivity
 from torch.utils._pytree import tree_map_only
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -31,9 +32,9 @@ def assert_as_accurate(result, eager, exact, roundings=4):
 
 
 @contextlib.contextmanager
-def operators_run():
-    """Counts the operators that run in the block, by their names in the profiler."""
+def operators_run(activity=ProfilerActivity.CPU):
+    """Counts the operators that run in the block, or for CUDA the kernels, by their names in the profiler."""
     counts = Counter()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    with torch.profiler.profile(activities=[activity]) as profile:
         yield counts
     counts.update(event.name() for event in profile.profiler.kineto_results.events())

@@ -1,19 +1,19 @@
 """Two ranks on real kernels. They have a GPU each if there are two, and otherwise take turns on one."""
 
 import contextlib
-from collections import Counter
 
 import pytest
 import torch
 import torch.distributed as dist
 import transformers as hf
+from torch.profiler import ProfilerActivity
 
 import fxinject
 from fxinject.parallel.joining import own_gpu, team_for
 from tests.models import build, generate, padded_batch
 from tests.parallel.checks import EVERYTHING, generate_with_own_seed
 from tests.parallel.ranks import ENGINES, Ranks, sharded
-from tests.support import DTYPES, assert_as_accurate, needs_gpu
+from tests.support import DTYPES, assert_as_accurate, needs_gpu, operators_run
 
 pytestmark = needs_gpu
 
@@ -23,14 +23,6 @@ def on_two_ranks(engine, function, **arguments):
         return ranks.run(2, function, **arguments)
 
 
-@contextlib.contextmanager
-def gpu_activity():
-    counts = Counter()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        yield counts
-    counts.update(event.name() for event in profile.profiler.kineto_results.events())
-
-
 def swap_many_sizes():
     device, team = own_gpu(), team_for(True)
     for dtype, (rows, width) in zip(
@@ -38,7 +30,7 @@ def swap_many_sizes():
     ):
         parts = torch.randn(2, width, rows, dtype=dtype).to(device).mT
         residual, bias = (torch.randn(count, width, dtype=dtype).to(device) for count in (rows, 1))
-        with gpu_activity() as activity:
+        with operators_run(ProfilerActivity.CUDA) as activity:
             for _ in range(5):
                 (total,) = torch.ops.fxinject.all_reduce(parts[team.rank], [bias, residual], [], team.name)
                 pieces = [0, 0, width, 1, 0, width]
@@ -59,7 +51,7 @@ def generate_as_one_rank(name, search):
     arguments = padded_batch() | search | EVERYTHING
     expected = generate(model, **arguments)
     for _ in range(2):
-        with gpu_activity() as activity:
+        with operators_run(ProfilerActivity.CUDA) as activity:
             result = generate_with_own_seed(fast, **arguments)
         assert torch.equal(result.sequences, expected.sequences)
         torch.testing.assert_close(result.logits, expected.logits, rtol=1e-4, atol=1e-4)
