@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from .shapes import MAIN, OTHERS
+from .shapes import MAIN, MIXTURES, OTHERS
 
 OURS = "fxinject"
 PEERS = ("eager", "inductor", "inductor-tuned")
@@ -19,6 +19,7 @@ CASES = {
     "beams": "BART with 4 beams",
     "long": "decoding alone, after a prompt of 16,384 tokens",
     "others": "three more families, also through pipeline()",
+    "experts": "mixtures of experts: batch 1, a padded batch of 16, and a prompt of 8,192 tokens alone",
     "batches": "fxinject alone at batch 4 and 64",
     "churn": "200 calls of random batch and length",
     "startup": "the first call with empty caches, and in a second process",
@@ -87,6 +88,13 @@ def trials_of(
         case "others":
             for_text = [name for name in OTHERS if "whisper" not in name]
             return trials(list(OTHERS), [base], peers) + trials(for_text, manners("pipeline"), peers)
+        case "experts":
+            mixtures, padded = list(MIXTURES), replace(base, batch=16, is_padded=True)
+            long = replace(base, prompt=64 if is_tiny else 8192, tokens=1)
+            eager = PEERS[:1] if peers else ()  # transformers never compiles a prompt.
+            against = list(dict.fromkeys((*eager, *peers)))
+            decoding = trials(mixtures, [base], against) + trials(mixtures[:1], [padded], against)
+            return decoding + trials(mixtures, [long], eager)
         case "batches":
             return trials([SMALL, LARGE], [replace(base, batch=batch) for batch in (4, 64)])
     return []

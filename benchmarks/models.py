@@ -57,7 +57,10 @@ def resident_bytes(model: torch.nn.Module) -> int:
 
 
 def weight_bytes_per_token(model: Any) -> int:
-    """The weights of the layers that a decode step calls. An embedding table is only looked up."""
+    """The weights of the layers that a decode step calls. An embedding table is only looked up.
+
+    Of a stack of experts, those count that one token chooses.
+    """
     calls: Counter[torch.nn.Module] = Counter()
     hooks = [
         each.register_forward_hook(lambda module, *_: calls.update([module])) for each in model.modules()
@@ -68,7 +71,9 @@ def weight_bytes_per_token(model: Any) -> int:
     for hook in hooks:
         hook.remove()
     read = [each for each, count in calls.items() if count > 1 and not isinstance(each, torch.nn.Embedding)]
-    return sum(parameter.nbytes for module in read for parameter in module.parameters(recurse=False))
+    weights = [parameter for module in read for parameter in module.parameters(recurse=False)]
+    choices = getattr(model.config, "num_experts_per_tok", 0)
+    return sum(each[:choices].nbytes if choices and each.ndim == 3 else each.nbytes for each in weights)
 
 
 def cache_bytes_per_token(model: Any, workload: Workload) -> float:

@@ -54,12 +54,27 @@ OTHERS: dict[str, Shape] = {
     ),
     "qwen2.5-7b": ("qwen2", {**_sizes(3584, 18944, 28, 28, 4), "vocab_size": 152064, "rope_theta": 1e6}),
 }
-SHAPES = MAIN | OTHERS | {"llama-3-70b": ("llama", {**_LLAMA_3, **_sizes(8192, 28672, 80, 64, 8)})}
+_QWEN_3 = {**_sizes(2048, 6144, 48, 32, 4), "head_dim": 128, "norm_topk_prob": True}
+# With a quarter of their layers, so that the peers compile in a minute or two.
+MIXTURES: dict[str, Shape] = {
+    "qwen3-30b-a3b/4": ("qwen3_moe", {**_QWEN_3, "num_hidden_layers": 12}),
+    "mixtral-8x7b/4": ("mixtral", {"num_hidden_layers": 8}),
+}
+_LARGEST: dict[str, Shape] = {
+    "llama-3-70b": ("llama", {**_LLAMA_3, **_sizes(8192, 28672, 80, 64, 8)}),
+    "qwen3-30b-a3b": ("qwen3_moe", _QWEN_3),
+}
+SHAPES = MAIN | OTHERS | MIXTURES | _LARGEST
 
 TINY = {
     **_sizes(64, 96, 2, 4, 2),
     **_both_sides(layers=2, attention_heads=4, ffn_dim=96),
-    **{"ffn_dim": 96, "rotary_dim": 8, "attention_types": [[["global", "local"], 1]]},
+    **{
+        "moe_intermediate_size": 32,
+        "ffn_dim": 96,
+        "rotary_dim": 8,
+        "attention_types": [[["global", "local"], 1]],
+    },
     **{"n_embd": 64, "n_layer": 2, "n_head": 4, "d_model": 64, "num_layers": 2, "num_heads": 4},
 }
 """Replaces whichever of these settings a configuration has, to try the benchmarks out without a GPU."""

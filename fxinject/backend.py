@@ -1,7 +1,10 @@
 """The entry point, and how a call of `torch.compile` comes to use the compiler."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import contextvars
+import functools
+import logging
+import types
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +13,7 @@ from torch import fx
 from .compiler import Compiler
 from .frames import module_behind, with_own_frame
 from .garbage import no_collection
+from .memory import raise_if_out_of_memory
 from .module import CompiledModule, take_over_generate
 from .options import parse_options
 from .parallel.agreement import in_step
@@ -19,12 +23,20 @@ from .progress import stage
 from .report import Report, combined, record
 from .torch_internals import (
     CompileCall,
+    DynamoFailure,
     OptimizedModule,
+    TracedCallFailure,
     dynamo_settings,
+    eagerly_this_once,
     intercept_compile,
+    let_any_thread_trace,
     module_of_call,
     original_module,
+    skip_causal_mask_detection,
+    unaffected_by_other_threads_traces,
 )
+
+log = logging.getLogger(__name__)
 
 _DYNAMO_SETTINGS = {
     # Past the stock limit of 8, which a few generate() calls reach, new shapes would run unfused.
@@ -38,29 +50,62 @@ _DYNAMO_SETTINGS = {
 }
 
 
-@contextlib.contextmanager
-def _compiling() -> Iterator[None]:
-    # A trace keeps nearly all that it makes, so collecting garbage meanwhile only costs a fifth of its time.
-    with dynamo_settings(_DYNAMO_SETTINGS), no_collection(), stage("tracing the model"):
-        yield
+_TRACING = contextvars.ContextVar("tracing", default=False)
+
+
+def _is_tracing() -> bool:
+    return _TRACING.get()
+
+
+def _compile_frame(
+    compiler: Compiler, fullgraph: bool, code: types.CodeType, compile_it: Callable[[], Any]
+) -> Any:
+    let_any_thread_trace()
+    compiler.tally.frames.add(id(code))
+    may_run_eagerly = not (fullgraph or compiler.team)  # Split weights cannot be read eagerly.
+    # Compiled by itself, it may call itself, or take the getter of one property for another's.
+    if code.co_name == "__torch_function__" and not fullgraph:
+        return eagerly_this_once()
+    token = _TRACING.set(True)
+    try:
+        # A trace keeps nearly all that it makes, so collecting garbage meanwhile costs a fifth of its time.
+        with dynamo_settings(_DYNAMO_SETTINGS), no_collection(), stage("tracing the model"):
+            return compile_it()
+    except TracedCallFailure as error:  # Nearly always bad input, for which eager's error is the clear one.
+        if not may_run_eagerly:
+            raise
+        log.warning("An operator refused its inputs during tracing, so this call runs eagerly.")
+        log.debug("the trace's error: %s", error)
+        return eagerly_this_once()
+    except DynamoFailure as error:
+        raise_if_out_of_memory(error)
+        raise
+    finally:
+        _TRACING.reset(token)
+
+
+def _compiler_for(mode: str | None = None, options: Any = None) -> Compiler:
+    return Compiler(parse_options(mode, options), mode=mode)
 
 
 def compile_graph(graph: fx.GraphModule, inputs: Sequence[Any], **arguments: Any) -> Callable[..., Any]:
     """What the name "fxinject" stands for."""
-    return Compiler(parse_options(**arguments))(graph, inputs)
+    return _compiler_for(**arguments)(graph, inputs)
 
 
 def _on_compile(call: CompileCall, target: Any, stock: Callable[[Any], Any]) -> Any:
     if call.backend is compile_graph:
-        compiler = Compiler(parse_options(**call.backend_arguments))
+        compiler = _compiler_for(**call.backend_arguments)
     elif isinstance(call.backend, Compiler):
         compiler = call.backend
     else:
         return stock(target)
-    call.adopt(compiler, _compiling, compiler.tally.after_call)
+    around_compiling = functools.partial(_compile_frame, compiler, call.flags["fullgraph"])
+    call.adopt(compiler, around_compiling, compiler.tally.after_call)
     if isinstance(target, OptimizedModule):  # Compiled before, as when a notebook cell runs again.
         target = original_module(target)
-    compiled = stock(target)
+    with unaffected_by_other_threads_traces():
+        compiled = stock(target)
     model = target if isinstance(target, torch.nn.Module) else module_of_call(target)
     owner = getattr(target, "__self__", model)  # As for `torch.compile(model.forward)`.
     if isinstance(owner, torch.nn.Module) and compiler.options.tensor_parallel is not False:
@@ -77,6 +122,7 @@ def _on_compile(call: CompileCall, target: Any, stock: Callable[[Any], Any]) -> 
 
 
 intercept_compile(_on_compile)
+skip_causal_mask_detection(_is_tracing)
 
 
 def explain(model: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:

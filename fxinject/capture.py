@@ -8,30 +8,38 @@ from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.traceback import preserve_node_meta
 
+from .memory import raise_if_out_of_memory
 from .parallel.shards import SplitCache
 from .passes.autocast import spell_out_casts
 from .passes.mutation import aliased_results, writes_an_input
 from .passes.nodes import aten, is_random, is_size_computation
+from .passes.respell_native import SPELLED_OUT
 from .report import first_line
+from .subclasses import is_plain_memory
 from .torch_internals import (
     ENTER_AUTOCAST,
     EXIT_AUTOCAST,
+    GET_DATA,
     SET_GRAD_ENABLED,
     as_fake,
     autocast_disabled,
     fake_tensors,
+    is_fake,
     is_operator,
     without_layout_notes,
+    wrapped_tensors,
 )
+from .vmapped import without_vmaps
 
 
 class CannotCapture(Exception):
     """The graph does something that the passes cannot account for."""
 
 
-def require_plain_tensors(inputs: Sequence[Any]) -> None:
+def require_plain_tensors(inputs: Sequence[Any], will_split: bool) -> None:
     for each in inputs:
         is_plain = type(each) in (Tensor, torch.nn.Parameter, SplitCache)
+        is_plain = is_plain or (not will_split and is_plain_memory(each))
         if isinstance(each, Tensor) and not (
             is_plain and each.layout == torch.strided and not each.is_nested
         ):
@@ -44,15 +52,21 @@ def capture(
     """An inference graph with the same inputs and outputs, and whether the caller has autocast on."""
     tensors = [each for each in inputs if isinstance(each, Tensor)]
     _check_gradient_modes(graph)
+    if any(node.target in ("set_", Tensor.set_) for node in graph.graph.nodes if node.op.startswith("call")):
+        raise CannotCapture("it gives a tensor other memory, as an assignment to `.data` does")
     fakes = as_fake(inputs)
     try:
+        with torch.no_grad():
+            graph = without_vmaps(graph)
         with torch.no_grad(), fake_tensors(), preserve_node_meta(), without_layout_notes():
             captured = make_fx(
                 lambda *args: _Inference(graph).run(*args), _DECOMPOSITIONS, pre_dispatch=True
             )(*fakes)
     except Exception as error:  # Whatever stops the trace, the original graph still runs.
+        raise_if_out_of_memory(error)
         raise CannotCapture(f"retracing failed: {first_line(error)}") from error
 
+    _require_complete(captured)
     autocast = {tensor.device.type for tensor in tensors if _autocasts(tensor.device.type)}
     with fake_tensors(), autocast_disabled():
         spell_out_casts(captured.graph, autocast)
@@ -69,6 +83,16 @@ def capture(
     if differentiable and aliased_results(captured.graph):
         raise CannotCapture("it needs gradients and returns a view of an input or of another result")
     return captured, bool(autocast)
+
+
+def _require_complete(captured: fx.GraphModule) -> None:
+    """A tensor that came about behind the tracer's back has become a constant, without values."""
+    constants = [getattr(captured, str(node.target)) for node in captured.graph.find_nodes(op="get_attr")]
+    for each in (*constants, *(node.meta.get("val") for node in captured.graph.nodes)):
+        if wrapped_tensors(each):
+            raise CannotCapture(f"an operator takes or returns a tensor subclass ({type(each).__name__})")
+    if any(map(is_fake, constants)):
+        raise CannotCapture("it makes a tensor in a way that cannot be traced")
 
 
 def _autocasts(device_type: str) -> bool:
@@ -109,6 +133,10 @@ class _Inference(fx.Interpreter):
             self._regions.append(torch.autocast(*args).__enter__())
         elif target is EXIT_AUTOCAST:
             self._leave_region()
+        elif target is GET_DATA:  # The tracer would not see it.
+            return args[0].detach()
+        elif target in SPELLED_OUT and (result := SPELLED_OUT[target](*args, **kwargs)) is not NotImplemented:
+            return result
         elif target is not SET_GRAD_ENABLED:
             return super().call_function(target, args, kwargs)
         return None

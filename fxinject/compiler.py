@@ -12,7 +12,9 @@ from torch import Tensor, fx
 from . import store
 from .capture import CannotCapture, capture, require_plain_tensors
 from .gradients import needs_gradients, with_gradients
+from .indices import check_lookups
 from .lowering import building_first, directly, inductor_pays_in_generate, runs_on_cuda, through_inductor
+from .memory import raise_if_out_of_memory
 from .options import Options
 from .parallel.graphs import example_parts, keep_whole, on_parts, sharding_for
 from .parallel.joining import team_for
@@ -25,7 +27,17 @@ from .passes.sharding import Sharding
 from .passes.stepping import Stepping
 from .progress import stage
 from .report import Miss, Report, combined, first_line, publish
-from .torch_internals import autocast_disabled, fake_tensors, real_tensors, size_assumptions, storage_key
+from .stock import as_stock, has_no_transformer, may_attend
+from .subclasses import OnPlainParts, opened
+from .torch_internals import (
+    autocast_disabled,
+    ends_in_a_break,
+    fake_tensors,
+    real_tensors,
+    size_assumptions,
+    storage_key,
+)
+from .triton_kernels.fallback import has_triton
 from .triton_kernels.team import Team
 
 log = logging.getLogger(__name__)
@@ -36,6 +48,8 @@ class Tally:
 
     def __init__(self) -> None:
         self.reports: list[Report] = []
+        self.frames: set[int] = set()
+        """The code objects that Dynamo has traced, by identity. Graph breaks make them several."""
         self._settled = False
 
     def add(self, report: Report) -> None:
@@ -77,6 +91,8 @@ class Compiler:
     generates: bool = False
     """Whether it serves `generate`. Caches are then laid out for growth, as no caller sees them that way."""
     tally: Tally = dataclasses.field(default_factory=Tally, compare=False, repr=False)
+    mode: str | None = dataclasses.field(default=None, kw_only=True, repr=False)
+    """Inductor's, for a graph that goes to it whole. No stored graph depends on it."""
     team: Team | None = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
@@ -84,29 +100,62 @@ class Compiler:
 
     def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         try:
-            compiled, facts = self.fuse(graph, inputs)
+            plain, parts = self._opened(graph, inputs)
+            module, facts = self._stored_or_rewritten(plain, parts, None)
         except CannotCapture as obstacle:
-            report = Report(missed=[Miss("graph", str(obstacle))])
-            if self.team:
-                keep_whole(self.team, inputs)
-            compiled = (
-                through_inductor(graph, inputs, report) if self._allows_inductor(inputs) else graph.forward
-            )
-            self.tally.add(report)
-            return compiled
+            return self._unfused(graph, inputs, Report(missed=[Miss("graph", str(obstacle))]))
+        if self._is_for_stock(graph, facts.report):
+            report = Report(missed=[Miss("graph", "it holds no attention, so Inductor compiles all of it")])
+            if compiled := as_stock(graph, inputs, self.mode, facts.report):
+                self.tally.add(report)
+                return compiled
+        compiled = self._lowered(module, parts, facts)
         self.tally.add(facts.report)
         if facts.sharding:
             compiled = on_parts(compiled, facts.sharding)
         if facts.under_autocast:  # The graph now spells its casts out.
             compiled = _without_autocast(compiled)
         if facts.writes_an_input:
-            compiled = _unless_newly_aliased(compiled, graph, inputs)
+            compiled = _unless_newly_aliased(compiled, plain, parts)
+        if plain is not graph:
+            compiled = OnPlainParts(compiled)
         return with_gradients(compiled, graph, inputs) if needs_gradients(inputs) else compiled
+
+    def _is_for_stock(self, graph: fx.GraphModule, report: Report) -> bool:
+        if self.options.inductor is False or self.options.disable or self.generates or self.team:
+            return False
+        is_whole = len(self.tally.frames) <= 1 and not ends_in_a_break(graph)
+        return has_no_transformer(graph, combined([*self.tally.reports, report]), is_whole)
+
+    def _unfused(self, graph: fx.GraphModule, inputs: Sequence[Any], report: Report) -> Callable[..., Any]:
+        if self.team:
+            keep_whole(self.team, inputs)
+        is_for_stock = not may_attend(graph) and self._is_for_stock(graph, report)
+        compiled = as_stock(graph, inputs, self.mode, report) if is_for_stock else None
+        if not compiled and self._allows_inductor(inputs):
+            check_lookups(graph, runs_on_cuda(inputs))
+            compiled = through_inductor(graph, inputs, report)
+        self.tally.add(report)
+        return compiled or graph.forward
 
     def fuse(
         self, graph: fx.GraphModule, inputs: Sequence[Any], stepping: Stepping | None = None
     ) -> tuple[Callable[..., Any], Facts]:
-        require_plain_tensors(inputs)
+        plain, parts = self._opened(graph, inputs)
+        module, facts = self._stored_or_rewritten(plain, parts, stepping)
+        compiled = self._lowered(module, parts, facts)
+        return compiled if plain is graph else OnPlainParts(compiled), facts
+
+    def _opened(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> tuple[fx.GraphModule, Sequence[Any]]:
+        plain, parts = (graph, inputs) if self.team else opened(graph, inputs)
+        if needs_gradients(inputs) and not needs_gradients(parts):
+            raise CannotCapture("it needs the gradient of a tensor subclass")
+        return plain, parts
+
+    def _stored_or_rewritten(
+        self, graph: fx.GraphModule, inputs: Sequence[Any], stepping: Stepping | None
+    ) -> tuple[fx.GraphModule, Facts]:
+        require_plain_tensors(inputs, bool(self.team))
         sharding = sharding_for(self.team, inputs, stepping) if self.team else None
         path = store.path_for(graph, inputs, repr((self, sharding)))
         if not (rewritten := path and store.load(path)):
@@ -115,16 +164,20 @@ class Compiler:
             if path and size_assumptions() == assumed:  # A later process would lack any new guards.
                 with real_tensors():
                     store.save(path, *rewritten)
-        module, facts = rewritten
+        return rewritten
+
+    def _lowered(self, module: fx.GraphModule, inputs: Sequence[Any], facts: Facts) -> Callable[..., Any]:
         if facts.for_inductor:
             with fake_tensors():
                 examples = example_parts(facts.sharding, inputs) if facts.sharding else [*inputs]
                 examples += facts.stepping.added_inputs(inputs) if facts.stepping else ()
+            check_lookups(module, runs_on_cuda(inputs))
             with stage("compiling the rest with Inductor"), torch.no_grad(), autocast_disabled():
-                compiled = through_inductor(module, examples, facts.report, bool(stepping))
+                compiled = through_inductor(module, examples, facts.report, bool(facts.stepping))
         else:
             compiled = directly(module)
-        return building_first(compiled, inputs) if facts.can_run_twice else compiled, facts
+        builds_first = facts.can_run_twice and has_triton()
+        return building_first(compiled, inputs) if builds_first else compiled
 
     def _allows_inductor(self, inputs: Sequence[Any]) -> bool:
         return runs_on_cuda(inputs) if self.options.inductor is None else self.options.inductor
@@ -160,6 +213,7 @@ class Compiler:
         except NearMiss as miss:
             raise CannotCapture(str(miss)) from miss
         except Exception as error:  # A fault in a pass must not cost the user their run.
+            raise_if_out_of_memory(error)
             log.warning("A pass failed, so this graph runs unfused. Please report this.", exc_info=True)
             raise CannotCapture(f"a pass failed: {first_line(error)}") from error
         log.debug("rewritten graph:\n%s", module.graph)

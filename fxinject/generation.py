@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import functools
+import logging
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -11,10 +13,15 @@ import torch
 from torch import Tensor
 
 from .compiler import Compiler
+from .delegation import Detours, delegating, inner_generators, inner_networks
 from .frames import with_own_frame
 from .parallel.agreement import stop_together, together
-from .torch_internals import hook_identities
-from .transformers_internals import Request, Stop, generate_through
+from .restart import Restart
+from .torch_internals import COMPILED_CALL, hook_identities
+from .transformers_internals import Request, Stop, generate_through, has_stock_generate, has_stock_loops
+from .triton_kernels.fallback import NoKernel
+
+log = logging.getLogger(__name__)
 
 _MANY_BATCH_SIZES = 3
 
@@ -28,7 +35,9 @@ class Generation:
     model: Any
     compiler: Compiler
     flags: dict[str, Any]
-    _calls: dict[torch.nn.Module, Any] = dataclasses.field(default_factory=dict)
+    _calls: dict[Callable[..., Any], Any] = dataclasses.field(default_factory=dict)
+    _inner: dict[torch.nn.Module, "Generation"] = dataclasses.field(default_factory=dict)
+    _lacks_a_kernel: bool = False
 
     def __post_init__(self) -> None:
         self.compiler = dataclasses.replace(self.compiler, generates=True)
@@ -45,11 +54,47 @@ class Generation:
 
     def _generate(self, args: tuple[Any, ...], kwargs: dict[str, Any], stop: Stop | None = None) -> Any:
         sizes = len(self._decoder.batch_sizes)
-        result = generate_through(self._compiled_call, self._decoder, self.model, args, kwargs, stop)
+        with delegating(self._detours()):
+            result = self._attempt(args, kwargs, stop)
         self.compiler.tally.warn_if_nothing_fused()
         if sizes < _MANY_BATCH_SIZES <= len(self._decoder.batch_sizes) and not hook_identities(self.model):
             self._compile_for_size_one(args, {**kwargs, "streamer": None})
         return result
+
+    def _attempt(self, args: tuple[Any, ...], kwargs: dict[str, Any], stop: Stop | None) -> Any:
+        try:
+            return generate_through(self._compiled_call, self._decode, self.model, args, kwargs, stop)
+        except Restart as restart:
+            args, kwargs = restart.rewound(args, kwargs)
+            traceback.clear_frames(restart.__traceback__)  # They hold the first attempt's caches.
+        return self._attempt(args, kwargs, stop)
+
+    def _decode(self, request: Request, stock: Callable[[], Any]) -> Any:
+        if self._lacks_a_kernel:
+            log.info("generate() runs in transformers' loop, because a kernel of the step cannot run here")
+            return stock()
+        restart = Restart(request)
+        try:
+            return self._decoder(request, stock)
+        except NoKernel:
+            self._lacks_a_kernel = True
+        raise restart
+
+    def _detours(self) -> Detours:
+        if has_stock_generate(self.model):
+            return {}
+        self._inner = {
+            each: self._inner.get(each) or Generation(each, self.compiler, self.flags)
+            for each in inner_generators(self.model)
+        }
+        detours: dict[Any, Any] = {(each, "generate"): call for each, call in self._inner.items()}
+        # transformers' own loops call the whole model.
+        for each in () if has_stock_loops(self.model) else inner_networks(self.model):
+            detours[each, COMPILED_CALL] = functools.partial(self._call, each)
+        return detours
+
+    def _call(self, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return self._compiled_call(module)(*args, **kwargs)
 
     @functools.cached_property
     def _decoder(self) -> Any:
@@ -57,7 +102,7 @@ class Generation:
 
         return Decoder(self.model, self.compiler, self.flags["dynamic"])
 
-    def _compiled_call(self, module: torch.nn.Module) -> Callable[..., Any]:
+    def _compiled_call(self, module: Callable[..., Any]) -> Callable[..., Any]:
         if module not in self._calls:
             self._calls[module] = torch.compile(with_own_frame(module), backend=self.compiler, **self.flags)
         return self._calls[module]

@@ -34,8 +34,8 @@ _REFUSED: dict[str, tuple[Any, str]] = {
     "injection_policy": (None, "remove it, since layers are found in the graph"),
     "injection_dict": (None, "remove it, since layers are found in the graph"),
     "mpu": (None, _GROUP),
-    "ep_size": (1, "remove it; routed experts stay whole on every rank"),
-    "moe": (False, "remove it; routed experts stay whole on every rank"),
+    "ep_size": (1, "remove it and pass mp_size, which splits every expert over the ranks"),
+    "moe": (False, "remove it, since experts are found in the graph, and mp_size splits each of them"),
     "quant": (None, "remove it, and pass a 16-bit dtype"),
     "zero": (None, "remove it, and use more ranks if the model does not fit"),
 }

@@ -71,10 +71,13 @@ def directly(module: fx.GraphModule) -> Callable[..., Any]:
 
 
 def building_first(function: Callable[..., Any], inputs: Sequence[Any]) -> Callable[..., Any]:
-    """Precedes the first call with a dry run, which builds all of its kernels at once."""
+    """Precedes the first call with a dry run, which builds all of its kernels at once.
+
+    A step takes its state after Dynamo's `inputs`, and writes to it, so the dry run gets a copy.
+    """
     if not runs_on_cuda(inputs):
         return function
-    is_built = False
+    is_built, first_of_state = False, len(inputs)
 
     def call(*inputs: Any) -> Any:
         nonlocal is_built
@@ -82,7 +85,7 @@ def building_first(function: Callable[..., Any], inputs: Sequence[Any]) -> Calla
             from .triton_kernels.runner import only_building
 
             with stage("building kernels"), only_building():
-                function(*inputs)
+                function(*inputs[:first_of_state], *map(Tensor.clone, inputs[first_of_state:]))
             is_built = True
         return function(*inputs)
 

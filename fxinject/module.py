@@ -35,12 +35,13 @@ class CompiledModule(OptimizedModule):
 
         return generate
 
+    def __bool__(self) -> bool:
+        """PyTorch's wrapper would ask for the model's length, and raise."""
+        return bool(original_module(self))
+
     def __reduce__(self) -> Any:
-        return _compile_again, (
-            original_module(self),
-            self._generation.compiler.options,
-            self._generation.flags,
-        )
+        compiler, flags = self._generation.compiler, self._generation.flags
+        return _compile_again, (original_module(self), compiler.options, flags, compiler.mode)
 
 
 @functools.cache
@@ -49,25 +50,21 @@ def _named_like(name: str) -> type[CompiledModule]:
     return type(name, (CompiledModule,), {"__module__": __name__})
 
 
-def _compile_again(model: torch.nn.Module, options: Any, flags: dict[str, Any]) -> Any:
-    return torch.compile(model, backend=Compiler(options), **flags)
+def _compile_again(
+    model: torch.nn.Module, options: Any, flags: dict[str, Any], mode: str | None = None
+) -> Any:
+    # Stored pickles call this by name and position: a new argument goes last, with a default.
+    return torch.compile(model, backend=Compiler(options, mode=mode), **flags)
 
 
 class _GenerateInPlace(OwnGenerate):
-    """Stands in a model's `__dict__`, in front of its class's `generate`."""
-
     def __init__(self, call: Any, generation: Generation) -> None:
+        super().__init__(generation.model)
         self._call, self._generation = call, generation
-        self._stock = functools.partial(type(generation.model).generate, generation.model)  # type: ignore[attr-defined]
-        self.__signature__, self.__doc__ = inspect.signature(self._stock), self._stock.func.__doc__
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        is_current = compiled_call_of(self._generation.model) is self._call
-        return (self._generation if is_current else self._stock)(*args, **kwargs)
-
-    def __reduce__(self) -> Any:
-        """A copy of the model is not compiled."""
-        return functools.partial, (self._stock.func, self._generation.model)
+        is_current = compiled_call_of(self.model) is self._call
+        return (self._generation if is_current else self.stock)(*args, **kwargs)
 
 
 def take_over_generate(model: Any, call: Any, compiler: Compiler, flags: dict[str, Any]) -> None:

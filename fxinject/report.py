@@ -23,7 +23,7 @@ class Miss:
 @dataclasses.dataclass
 class Report:
     fused: Counter[str] = dataclasses.field(default_factory=Counter)
-    """Matches by rule: "attention", "norm", "mlp", "rotary", and "cache" for cache appends."""
+    """Matches by rule, and "cache" for cache appends. A layer's "experts" also count as one "mlp"."""
     missed: list[Miss] = dataclasses.field(default_factory=list)
 
     def __str__(self) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import functools
+import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,31 +14,41 @@ import torch
 import torch._dynamo.eval_frame as eval_frame
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.exc import TorchDynamoException
+from torch._dynamo.exc import TorchDynamoException, TorchRuntimeError
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 from torch._guards import TracingContext
 from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
-from torch._inductor.exc import InductorError, OperatorIssue
+from torch._inductor.exc import OperatorIssue
 from torch._inductor.runtime.cache_dir_utils import cache_dir
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.fx import _symbolic_trace
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
+from .memory import raise_if_out_of_memory
+
 OptimizedModule = eval_frame.OptimizedModule
-InductorFailure = InductorError
 DynamoFailure = TorchDynamoException
+TracedCallFailure = TorchRuntimeError
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
 EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
+COMPILED_CALL = "_compiled_call_impl"
+GET_DATA = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
+NATIVE_ATTENTION = torch._native_multi_head_attention
+NATIVE_ENCODER_LAYER = torch._transformer_encoder_layer_fwd
 autocast_disabled = torch._C._DisableAutocast
 dynamo_settings = torch._dynamo.config.patch  # type: ignore[attr-defined]
 real_tensors = _disable_current_modes
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 _NO_ADDRESS = 256
+_WRAPPING = threading.RLock()
 
 # Cheap forms of what each launch does. Inductor's generated code uses the same ones.
 
@@ -161,9 +172,38 @@ def fake_tensors() -> Iterator[None]:
         yield
 
 
+@functools.cache
+def let_any_thread_trace() -> None:
+    """Without a GPU, the first thread to use fake tensors lends the process a stand-in for CUDA. Once that
+    thread has ended, the next trace crashes. So the first is one that never ends."""
+    if threading.current_thread() is threading.main_thread() or torch.cuda.is_available():
+        return
+
+    def lend() -> None:
+        try:
+            with FakeTensorMode():
+                pass
+        finally:
+            lent.set()
+        threading.Event().wait()
+
+    lent = threading.Event()
+    threading.Thread(target=lend, name="fxinject-idle", daemon=True).start()
+    lent.wait()
+
+
 def without_layout_notes() -> contextlib.AbstractContextManager[Any]:
     """`make_fx` notes each tensor's memory format, which is slow and makes it assume that sizes are not 1."""
     return mock.patch.object(proxy_tensor, "_extract_tensor_metadata", lambda *args, **kwargs: None)
+
+
+def vmap_depth_change(target: Any) -> int | None:
+    """For the calls with which a trace enters and leaves `torch.vmap`."""
+    changes = {"lazy_load_decompositions": 0, "_vmap_increment_nesting": 1, "_vmap_decrement_nesting": -1}
+    is_functorch = str(getattr(target, "__module__", "")).startswith(
+        ("torch._functorch", "torch._C._functorch")
+    )
+    return changes.get(target.__name__) if is_functorch else None
 
 
 def as_fake(inputs: Sequence[Any]) -> list[Any]:
@@ -185,6 +225,31 @@ def compute_size(expression: sympy.Expr, known: dict[sympy.Expr, fx.Proxy]) -> A
 
 def storage_key(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
+
+
+def is_fake(tensor: Any) -> bool:
+    return isinstance(tensor, FakeTensor)
+
+
+def has_own_dispatch(tensor: Tensor) -> bool:
+    return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+
+
+def wrapped_tensors(wrapper: Any) -> list[Tensor]:
+    """Those that a tensor subclass says it is made of. Anything else has none."""
+    if not is_traceable_wrapper_subclass(wrapper):
+        return []
+    return [getattr(wrapper, name) for name in wrapper.__tensor_flatten__()[0]]
+
+
+def wrapper_maker(example: Any) -> Callable[[list[Tensor]], Tensor]:
+    """The inverse of `wrapped_tensors`, for tensors that pass Dynamo's guards on `example`."""
+    kind, (names, context), layout = (
+        type(example),
+        example.__tensor_flatten__(),
+        (example.shape, example.stride()),
+    )
+    return lambda parts: kind.__tensor_unflatten__(dict(zip(names, parts, strict=True)), context, *layout)
 
 
 # The disk.
@@ -209,13 +274,25 @@ def torch_settings() -> str:
 # Inductor.
 
 
+class InductorFailure(Exception):
+    """Its own errors have no common type: a missing Triton or C compiler each raise another."""
+
+
 def compile_with_inductor(
     graph: fx.GraphModule, inputs: Sequence[Any], config: dict[str, Any]
 ) -> Callable[..., Any]:
     # On meeting an operator that it has no lowering for, Inductor words a log line that prints the arguments
     # recursively. Behind a run of fused operators with residuals, that takes time exponential in the layers.
     with mock.patch.object(OperatorIssue, "operator_str", staticmethod(lambda target, *_: str(target))):
-        return torch._inductor.compile(graph, list(inputs), options=config)
+        try:
+            return torch._inductor.compile(graph, list(inputs), options=config)
+        except Exception as error:
+            raise_if_out_of_memory(error)
+            raise InductorFailure(f"{type(error).__name__}: {error}") from error
+
+
+def compile_as_stock(graph: fx.GraphModule, inputs: Sequence[Any], mode: str | None) -> Callable[..., Any]:
+    return torch._TorchCompileInductorWrapper(mode, None, None)(graph, list(inputs))
 
 
 def write_calls_in_inductor(operator: Any, write: Callable[[str, list[str]], list[str]]) -> None:
@@ -264,16 +341,36 @@ def original_module(compiled: Any) -> torch.nn.Module:
     return compiled._orig_mod
 
 
-def _within(converter: Any, surroundings: Callable[[], Any]) -> Callable[..., Any]:
-    """Enters a context while a frame compiles. That happens under Dynamo's lock, so no other thread or
-    backend sees its settings, and a call that needs no compile pays nothing."""
+def _within(converter: Any, around: Callable[[Any, Callable[[], Any]], Any]) -> Callable[..., Any]:
+    """Compiles a frame through `around(code, compile)`. That happens under Dynamo's lock, so no other thread
+    or backend sees its settings, and a call that needs no compile pays nothing."""
 
-    def convert(*args: Any, **kwargs: Any) -> Any:
-        with surroundings():
-            return converter(*args, **kwargs)
+    def convert(frame: Any, *args: Any, **kwargs: Any) -> Any:
+        return around(frame.f_code, lambda: converter(frame, *args, **kwargs))
 
     vars(convert).update(vars(converter), _clone_with_backend=converter._clone_with_backend)
     return convert
+
+
+def ends_in_a_break(graph: fx.GraphModule) -> bool:
+    return getattr(getattr(graph, "compile_subgraph_reason", None), "graph_break", False)
+
+
+def eagerly_this_once() -> Any:
+    """In place of a compiled frame: it runs in Python with all that it calls, and is traced next time."""
+    return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
+
+
+def skip_causal_mask_detection(applies: Callable[[], bool]) -> None:
+    """PyTorch's encoder and decoder stacks compare their mask with a causal one on the host, only to pass a
+    hint. That breaks the graph, and Dynamo then leaves all of PyTorch's own layers to Python."""
+    layers: Any = torch.nn.modules.transformer
+    stock, applies = layers._detect_is_causal_mask, torch.compiler.assume_constant_result(applies)
+
+    def detect(mask: Tensor | None, is_causal: bool | None = None, size: int | None = None) -> bool:
+        return is_causal is True if applies() else stock(mask, is_causal, size)
+
+    layers._detect_is_causal_mask = detect
 
 
 def python_side_effects() -> list[tuple[str, str]]:
@@ -283,12 +380,11 @@ def python_side_effects() -> list[tuple[str, str]]:
     for variable in effects._get_modified_vars():
         if isinstance(variable.mutation_type, AttributeMutationExisting | ValueMutationExisting):
             stores = effects.store_attr_mutations.get(variable, {"": None})
-            before = getattr(variable, "value", None)
             for name, new in stores.items():
                 restored = (
                     new
                     and new.is_python_constant()
-                    and new.as_python_constant() is getattr(before, name, ...)
+                    and new.as_python_constant() is getattr(getattr(variable, "value", None), name, ...)
                 )
                 found += [] if restored else [(variable.source.name, name)]
     return found + [("the state of `random`", "")] * bool(output.random_calls)
@@ -337,6 +433,27 @@ def size_carrier(size: int, varies: bool) -> Tensor:
     return carrier
 
 
+def _compile_inner_frames_again() -> None:
+    """A `fullgraph` call switches that off for the whole process, and then puts back what it found. Two that
+    overlap in threads would leave it off, and nothing after a graph break would ever be compiled."""
+    eval_frame.set_eval_frame_override(eval_frame._EvalFrameOverride.NONE)
+
+
+@contextlib.contextmanager
+def unaffected_by_other_threads_traces() -> Iterator[None]:
+    """A compiled function refuses to run while any thread is inside an FX trace, as each compile is for a
+    while. One that is made in the block refuses only in the tracing thread."""
+    with _WRAPPING:
+        stock = _symbolic_trace.is_fx_symbolic_tracing
+
+        def is_tracing() -> bool:
+            modes = torch.overrides._get_current_function_mode_stack() if stock() else ()
+            return any(isinstance(each, proxy_tensor.TorchFunctionMetadataMode) for each in modes)
+
+        with mock.patch.object(_symbolic_trace, "is_fx_symbolic_tracing", is_tracing):
+            yield
+
+
 class CompileCall(NamedTuple):
     """One call of `torch.compile`, caught before it wraps its model or function."""
 
@@ -356,12 +473,14 @@ class CompileCall(NamedTuple):
         return {"dynamic": self.wrapper.dynamic, "fullgraph": self.context.fullgraph}
 
     def adopt(
-        self, backend: Any, while_compiling: Callable[[], Any], after_each_call: Callable[[], None]
+        self, backend: Any, around_compiling: Callable[..., Any], after_each_call: Callable[[], None]
     ) -> None:
         self.wrapper.compiler_fn, self.wrapper.kwargs = backend, {}
         callback = self.context.callback
-        callback._torchdynamo_orig_backend = _within(callback._torchdynamo_orig_backend, while_compiling)
+        callback._torchdynamo_orig_backend = _within(callback._torchdynamo_orig_backend, around_compiling)
         self.context.enter_exit_hooks.append(lambda: after_each_call)
+        if self.context.fullgraph and hasattr(eval_frame, "set_eval_frame_override"):
+            self.context.enter_exit_hooks.append(lambda: _compile_inner_frames_again)
 
 
 def intercept_compile(handle: Callable[[CompileCall, Any, Callable[[Any], Any]], Any]) -> None:

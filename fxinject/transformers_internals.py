@@ -13,6 +13,8 @@ import torch
 from .torch_internals import set_compiled_call
 from .triton_kernels.cache import is_growing
 
+_STOCK_MODULE = "transformers.generation.utils"
+
 Stop = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 """Takes the sequences and which of them the criteria would end, and says which do."""
 
@@ -68,7 +70,7 @@ def _deferring(stock: Callable[..., Any]) -> Callable[..., Any]:
         names = ("logits_processor", "stopping_criteria", "generation_config", "streamer", "synced_gpus")
         processors, criteria, config, streamer, synced = (arguments.pop(name, None) for name in names)
         has_own_beams = config.num_beams > 1 and hasattr(model, "_reorder_cache")
-        is_customised = synced or has_own_beams or stock.__module__ != "transformers.generation.utils"
+        is_customised = synced or has_own_beams or stock.__module__ != _STOCK_MODULE
         request = Request(model, input_ids, processors, criteria, config, streamer, arguments, is_customised)
         try:
             return model._decode(request, lambda: stock(model, input_ids, **given))
@@ -135,7 +137,15 @@ def _with_last_word(stock: Callable[..., Any], stop: Stop) -> Callable[..., Any]
 
 
 class OwnGenerate:
-    """Marks a `generate` that fxinject has put on a model."""
+    """A `generate` that fxinject has put in a model's `__dict__`, in front of its class's."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.stock = model, functools.partial(type(model).generate, model)
+        self.__signature__, self.__doc__ = inspect.signature(self.stock), self.stock.func.__doc__
+
+    def __reduce__(self) -> Any:
+        """A copy of the model is not compiled."""
+        return functools.partial, (self.stock.func, self.model)
 
 
 def inherits_generate(model: Any) -> bool:
@@ -146,8 +156,18 @@ def inherits_generate(model: Any) -> bool:
     )
 
 
+def has_stock_generate(model: Any) -> bool:
+    """Whether `generate` is transformers' general one, which calls no inner model's."""
+    home = getattr(getattr(type(model), "generate", None), "__module__", None)
+    return home == _STOCK_MODULE and inherits_generate(model)
+
+
+def has_stock_loops(model: Any) -> bool:
+    return hasattr(type(model), "_sample")
+
+
 def generate_through(
-    compiled_call: Callable[[torch.nn.Module], Callable[..., Any]],
+    compiled_call: Callable[[Callable[..., Any]], Callable[..., Any]],
     decode: Callable[[Request, Callable[[], Any]], Any],
     model: Any,
     args: tuple[Any, ...],
@@ -166,7 +186,9 @@ def generate_through(
     if inherits_generate(model):
         vars(stand_in).pop("generate", None)
     # transformers asks for this signature several times a token.
-    forward = vars(stand_in)["forward"] = functools.partial(model.forward)
+    forward = vars(stand_in)["forward"] = lambda *args, **kwargs: compiled_call(model.forward)(
+        *args, **kwargs
+    )
     forward.__signature__ = inspect.signature(model.forward)  # type: ignore[attr-defined]
     # With a static cache, transformers would put Inductor on top by itself.
     vars(stand_in)["_valid_auto_compile_criteria"] = lambda *args, **kwargs: False

@@ -54,12 +54,14 @@ class _Attention(NamedTuple):
     chain: Chain
     score: Basic
     in_frame: Callable[[Builder, Operand, tuple[Size, ...]], Node]
-    is_sdpa: bool = False
+    zero_empty_rows: bool = False
     causal: bool = False
+    sink: Operand | None = None
 
 
 def anchors(graph: Graph) -> list[Node]:
-    return [node for node in graph.nodes if calls(node, SDPA, SOFTMAX)]
+    found = (node for node in graph.nodes if calls(node, SDPA, SOFTMAX))
+    return [node for node in found for _ in range(scores.mixings(node) if calls(node, SOFTMAX) else 1)]
 
 
 def _from_sdpa(node: Node) -> _Attention:
@@ -89,7 +91,16 @@ def _from_softmax(softmax: Node) -> _Attention | None:
     batches = (shape(product)[:-2], shape(product)[:-2], shape(mixing)[:-2])
     k = Builder(mixing).transpose(k)
     return _Attention(
-        mixing, q, k, inputs(mixing)[1], batches, found.scores, found.expression, found.scores.in_frame
+        mixing,
+        q,
+        k,
+        inputs(mixing)[1],
+        batches,
+        found.scores,
+        found.expression,
+        found.scores.in_frame,
+        found.zero_empty_rows,
+        sink=found.sink,
     )
 
 
@@ -191,8 +202,13 @@ def fuse(anchor: Node) -> str | None:
     (result,) = b.fused(
         attention,
         *(b.cast(each, common) for each in (q, k, v)),
-        *([found.in_frame(b, operand, frame) for operand in operands], formula, found.causal, found.is_sdpa),
-        *([], [], 0, False, [], "none"),
+        *(
+            [found.in_frame(b, operand, frame) for operand in operands],
+            formula,
+            found.causal,
+            found.zero_empty_rows,
+        ),
+        *([], [], 0, False, [], "none", [found.in_frame(b, found.sink, frame)] if found.sink else []),
     )
     replace(found.result, b.cast(b.reshape(result, shape(found.result)), dtype(found.result)))
     return "attention"

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -48,9 +49,9 @@ class Builder:
         node.meta.update(val=result, stack_trace=self.anchor.meta.get("stack_trace"))
         return node
 
-    def fused(self, target: Any, *args: Any) -> list[Node]:
+    def fused(self, target: Any, *args: Any, **kwargs: Any) -> list[Node]:
         """Calls an operator that returns a list."""
-        node = self.call(target, *args)
+        node = self.call(target, *args, **kwargs)
         return [self.call(operator.getitem, node, index) for index in range(len(value(node)))]
 
     def full(self, sizes: Sequence[Size], number: Any, like: Any) -> Node:
@@ -75,6 +76,8 @@ class Builder:
         return self.permute(x, order)
 
     def slice(self, x: Node, axis: int, start: Any, stop: Any, step: Any = 1) -> Node:
+        if part := part_of_cat(x, axis, start, stop, step):
+            return part
         sliced = self.call(SLICE, x, axis % rank(x), 0 if start is None else start, stop, step)
         return x if same_shape(shape(sliced), shape(x)) else sliced
 
@@ -111,6 +114,18 @@ class Builder:
                 expanded[before] = old[before]
                 reshaped += new[after]
         return self.reshape(self.expand(x, expanded), reshaped)
+
+
+def part_of_cat(x: Node, axis: int, *bounds: Any) -> Node | None:
+    """The part that a slice takes out of a cat again."""
+    if not calls(x, CAT) or inputs(x)[1] != axis % rank(x):
+        return None
+    sizes = [shape(part)[axis] for part in source(x)]
+    if not all(isinstance(each, int | None) for each in (*sizes, *bounds)):
+        return None
+    runs = map(range, accumulate(sizes, initial=0), accumulate(sizes))
+    wanted = range(sum(sizes))[slice(*bounds)]
+    return next((part for part, run in zip(source(x), runs, strict=True) if run and run == wanted), None)
 
 
 def matching_runs(old: Sequence[Size], new: Sequence[Size]) -> list[tuple[slice, slice]]:

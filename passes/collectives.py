@@ -65,11 +65,33 @@ def _private_sum_behind(term: Node) -> Node | None:
     return source(term) if is_sum else None
 
 
-def _with_next_add(node: Node) -> Node | None:
-    """The all-reduce that also does the add which alone reads this one's result."""
+def _last_view(node: Node) -> Node:
     end = main_result(node)
     while len(end.users) == 1 and keeps_rows(next(iter(end.users))):
         (end,) = end.users
+    return end
+
+
+def _take_gate(node: Node) -> None:
+    """sum(x) * gate = sum(x * gate), where the gated branch can then share its neighbour's all-reduce."""
+    x, addends, _, team = inputs(node)
+    end = _last_view(node)
+    gated = next(iter(end.users))
+    if addends or len(end.users) != 1 or not calls(gated, aten.mul.Tensor) or len(gated.users) != 1:
+        return
+    gate, (total,) = inputs(gated)[inputs(gated)[0] is end], gated.users
+    if gate is end or not is_tensor(gate) or dtype(gated) != dtype(end) or not calls(total, aten.add.Tensor):
+        return
+    other = inputs(total)[inputs(total)[0] is gated]
+    is_by_row = rank(end) and same_shape(shape(gate), (*shape(end)[:-1], 1))
+    if is_by_row and is_tensor(other) and _private_sum_behind(other):
+        b = Builder(gated)
+        replace(gated, summed(b, b.call(aten.mul.Tensor, b.reshape(x, shape(end)), gate), [], team))
+
+
+def _with_next_add(node: Node) -> Node | None:
+    """The all-reduce that also does the add which alone reads this one's result."""
+    end = _last_view(node)
     total = next(iter(end.users))
     if len(end.users) != 1 or not calls(total, aten.add.Tensor) or inputs(total)[2] != 1:
         return None
@@ -95,6 +117,8 @@ def _with_next_add(node: Node) -> Node | None:
 
 def merge_sums(graph: Graph) -> None:
     """Each all-reduce takes over the adds after it. Branches that run in parallel then share one."""
+    for node in graph.find_nodes(op="call_function", target=all_reduce):
+        _take_gate(node)
     for node in graph.find_nodes(op="call_function", target=all_reduce):
         while node and not is_erased(node):
             node = _with_next_add(node)

@@ -66,10 +66,10 @@ def restore_layouts(graph: Graph, traced: Layouts) -> None:
         if node in traced:
             _restore(node, traced[node])
         if node.op == "call_function":
-            _refresh(node)
+            refresh(node)
 
 
-def _refresh(node: Node) -> None:
+def refresh(node: Node) -> None:
     """Recomputes a value, since its inputs may have been replaced after it was built."""
     # A pinned node's inputs are as traced, and its data-dependent sizes would come back as new symbols.
     if not is_pinned(node) and isinstance(value(node), Tensor | list | tuple):
@@ -94,10 +94,11 @@ def _restore(node: Node, traced: list[Tensor | None]) -> None:
         if old is None or old.layout != torch.strided:
             return each
         shares = owners.setdefault(storage_key(new), storage_key(old)) != storage_key(old)
-        as_traced = is_pinned(each) or is_growing_cache(each) or _same_strides(old, new)
+        stays = is_pinned(each) and storage_key(new) == storage_key(old)
+        as_traced = stays or is_growing_cache(each) or _same_strides(old, new)
         if node.op == "output":
             return each if as_traced and not shares else _copied(builder, each, old)
-        aligned = is_pinned(each) or same(old.storage_offset(), new.storage_offset())
+        aligned = stays or same(old.storage_offset(), new.storage_offset())
         return each if as_traced and aligned else _copied(builder, each, old)
 
     node.args, node.kwargs = map_arg((node.args, node.kwargs), restored)

@@ -102,7 +102,7 @@ def anchors(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes if calls(node, LINEAR) and is_plain(node)]
 
 
-def _grown(products: dict[Node, Basic]) -> tuple[Chain, Node | None]:
+def grown(products: dict[Node, Basic]) -> tuple[Chain, Node | None]:
     """The longest chain from all of `products` that nothing else looks into."""
     chain, width = Chain(products), shape(next(iter(products)))[-1:]
 
@@ -151,7 +151,7 @@ class _Match(NamedTuple):
 
 def _match(node: Node) -> _Match:
     for products in [*([node, partner] for partner in _partners(node)), [node]]:
-        chain, end = _grown(dict(zip(products, PRODUCTS, strict=False)))
+        chain, end = grown(dict(zip(products, PRODUCTS, strict=False)))
         if end is not None:
             break
     return _Match(products, chain, end or node)

@@ -117,6 +117,12 @@ def unwidened(node: Node) -> Node:
     return source(node) if is_widening(node) else node
 
 
+def uncast(node: Any) -> Any:
+    """What a node holds before any casts between floating-point dtypes."""
+    is_cast = calls(node, CAST) and dtype(node).is_floating_point and dtype(source(node)).is_floating_point
+    return uncast(source(node)) if is_cast else node
+
+
 def keeps_rows(node: Node) -> bool:
     """Whether the node is a reshape that leaves the last axis alone."""
     return calls(node, RESHAPE) and same_shape(shape(node)[-1:], shape(source(node))[-1:])

@@ -32,6 +32,7 @@ from .nodes import (
     same_shape,
     shape,
     source,
+    uncast,
     unwidened,
 )
 
@@ -52,13 +53,9 @@ def anchors(graph: Graph) -> list[Node]:
     ]
 
 
-def _uncast(node: Node) -> Node:
-    return _uncast(source(node)) if calls(node, CAST) and dtype(source(node)).is_floating_point else node
-
-
 def _squared(average: Node) -> Node | None:
     """What a mean or a sum adds up the squares of."""
-    node = _uncast(source(average))
+    node = uncast(source(average))
     if packet(node) not in (aten.square, aten.pow, aten.mul):
         return None
     base, *other = inputs(node)

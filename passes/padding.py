@@ -6,24 +6,27 @@ anything. Where a length is used as a number, as in `arange(n, n + 1)`, it is re
 An operation for which neither can be shown raises `NearMiss`.
 """
 
-import functools
-from collections.abc import Callable
-from typing import Any
+import math
+import operator
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any, cast
 
-import sympy
 import torch
-from torch import SymInt
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_aggregate
 
 from ..torch_internals import arguments, is_erased, is_operator
+from ..triton_kernels.attention import attention
 from ..triton_kernels.attention_step import attention_step
 from ..triton_kernels.linear import linear
 from ..triton_kernels.norm import norm
 from ..triton_kernels.rotary import rotary
 from .builder import Builder, matching_runs, replace
 from .collectives import COLLECTIVES
+from .elementwise import is_elementwise
+from .lengths import Lengths, counting, filled, grows_steadily, progression
 from .nodes import (
     CAST,
     CAT,
@@ -34,10 +37,12 @@ from .nodes import (
     PERMUTE,
     RESHAPE,
     SLICE,
+    SOFTMAX,
     VIEWS,
     NearMiss,
     aten,
     calls,
+    count,
     dtype,
     has_tag,
     inputs,
@@ -46,6 +51,7 @@ from .nodes import (
     rank,
     results,
     same,
+    same_shape,
     shape,
     source,
     value,
@@ -54,77 +60,9 @@ from .nodes import (
 _DIVISIONS = (aten.div, aten.floor_divide, aten.remainder, aten.fmod)
 
 
-class Lengths:
-    """The symbols that are padded, each with the device scalar that holds its real value."""
-
-    def __init__(self, graph: Graph, scalars: dict[sympy.Symbol, Node]) -> None:
-        self.scalars = scalars
-        self._sizes = {
-            size.node.expr: size
-            for size in map(value, graph.find_nodes(op="placeholder"))
-            if isinstance(size, SymInt)
-        }
-
-    def vary(self, size: Any) -> bool:
-        return hasattr(size, "node") and not self.scalars.keys().isdisjoint(size.node.expr.free_symbols)
-
-    def padded_axes(self, node: Node) -> list[int]:
-        return [axis for axis, size in enumerate(shape(node)) if self.vary(size)]
-
-    def on_device(self, b: Builder, size: Any) -> Any:
-        """The real value of a size: a node if it varies, and otherwise the size itself."""
-        if not self.vary(size):
-            return size
-        return self._computed(b, size.node.expr)
-
-    def _computed(self, b: Builder, expression: Any) -> Any:
-        if expression.is_Integer:
-            return int(expression)
-        if (
-            expression.is_Symbol
-            and (known := self.scalars.get(expression, self._sizes.get(expression))) is not None
-        ):
-            return known
-        if not (expression.is_Add or expression.is_Mul):
-            raise NearMiss(f"it computes {type(expression).__name__} of the length")
-
-        def combined(left: Any, right: Any) -> Any:
-            left, right = (left, right) if isinstance(left, Node) else (right, left)
-            if isinstance(left, Node):
-                return b.call(aten.add.Tensor if expression.is_Add else aten.mul.Tensor, left, right)
-            return left + right if expression.is_Add else left * right
-
-        return functools.reduce(combined, (self._computed(b, each) for each in expression.args))
-
-    def is_live(self, b: Builder, x: Node, axis: int) -> Node:
-        """A mask of the real part of one axis, which broadcasts to `x`."""
-        size = shape(x)[axis]
-        live = b.call(aten.lt.Tensor, _counting(b, size, x), self.on_device(b, size))
-        return b.reshape(live, (size, *(1,) * (rank(x) - axis - 1)))
-
-
-def _counting(b: Builder, size: Any, like: Node) -> Node:
-    return b.call(aten.arange.default, size, dtype=torch.int64, device=value(like).device)
-
-
-def _progression(b: Builder, lengths: Lengths, size: Any, start: Any, step: int) -> Node:
-    """`start, start + step, ...` for a `start` that varies."""
-    first = lengths.on_device(b, start)
-    if same(size, 1):
-        return b.reshape(first, (1,))
-    steps = _counting(b, size, first)
-    return b.call(aten.add.Tensor, steps if step == 1 else b.call(aten.mul.Tensor, steps, step), first)
-
-
-def _filled(b: Builder, lengths: Lengths, x: Node, axes: list[int], number: int = 0) -> Node:
-    for axis in axes:
-        x = b.call(aten.where.self, lengths.is_live(b, x, axis), x, b.full((), number, x))
-    return x
-
-
 def _elementwise(b: Builder, lengths: Lengths, node: Node) -> Node | None:
     if packet(node) in _DIVISIONS and not dtype(node).is_floating_point and is_tensor(by := inputs(node)[1]):
-        node.update_arg(1, _filled(b, lengths, by, lengths.padded_axes(by), 1))  # A zero would raise.
+        node.update_arg(1, filled(b, lengths, by, lengths.padded_axes(by), 1))  # A zero would raise.
     if not any(map(lengths.vary, inputs(node))):
         return None
     target: Any = getattr(packet(node), "Tensor", node.target)
@@ -144,16 +82,45 @@ def _arange(b: Builder, lengths: Lengths, node: Node) -> Node | None:
     if not isinstance(step, int):
         raise NearMiss("it counts in steps that are not a fixed whole number")
     if lengths.vary(start):
-        return b.cast(_progression(b, lengths, shape(node)[0], start, step), dtype(node))
+        return b.cast(progression(b, lengths, shape(node)[0], start, step), dtype(node))
     return None
 
 
 def _reshape(b: Builder, lengths: Lengths, node: Node) -> None:
     old, new = shape(source(node)), shape(node)
-    for before, after in matching_runs(old, new):
-        for run in (old[before], new[after]):
-            if any(map(lengths.vary, [size for size in run if not same(size, 1)][1:])):
-                raise NearMiss("it merges the length into an outer axis")
+    if rows := lengths.stacked.get(source(node)):
+        old = (*rows, old[-1])
+    runs = (run for before, after in matching_runs(old, new) for run in (old[before], new[after]))
+    if any(lengths.vary(size) for run in runs for size in _without_ones(run)[1:]):
+        inner = next(axis for axis in range(len(old), -1, -1) if lengths.vary(count(old[max(0, axis - 1) :])))
+        if (
+            len(new) != 2
+            or lengths.vary(new[1])
+            or not statically_known_true(count(old[inner:]) % new[1] == 0)
+        ):
+            raise NearMiss("it merges the length into an outer axis")
+        lengths.stacked[node] = _without_ones((*old[:inner], count(old[inner:]) // new[1]))
+
+
+def _without_ones(sizes: Sequence[Any]) -> list[Any]:
+    return [size for size in sizes if not same(size, 1)]
+
+
+def _keep_stacking(lengths: Lengths, node: Node) -> None:
+    """The padding of stacked rows lies between real ones, which suits only what treats each row by itself."""
+    padded = [
+        each
+        for each in node.all_input_nodes
+        if each in lengths.stacked or any(map(lengths.vary, _sizes_of(each)))
+    ]
+    rows = [lengths.stacked.get(each, []) for each in padded]
+    is_slice_of_columns = calls(node, SLICE) and inputs(node)[1] == 1
+    is_by_row = is_elementwise(node) or calls(node, operator.getitem, linear, norm, *COLLECTIVES)
+    if not (is_by_row or is_slice_of_columns) or results(node)[0].ndim != 2:
+        raise NearMiss(f"it applies {node.target} to the positions of all sequences at once")
+    if not all(same_shape(each, rows[0]) for each in rows):
+        raise NearMiss("it merges the length into an outer axis")
+    lengths.stacked[node] = rows[0]
 
 
 def _slice(b: Builder, lengths: Lengths, node: Node) -> Node | None:
@@ -165,16 +132,40 @@ def _slice(b: Builder, lengths: Lengths, node: Node) -> Node | None:
         raise NearMiss("it takes a slice whose start depends on the length in more than one way")
     if not lengths.vary(start):
         return None
-    index = _progression(b, lengths, shape(node)[axis], start, step)
+    index = progression(b, lengths, shape(node)[axis], start, step)
     if lengths.vary(shape(node)[axis]):
         index = b.call(aten.clamp.default, index, None, size - 1)
     return b.call(aten.index_select.default, x, axis, index)
 
 
-def _cat(b: Builder, lengths: Lengths, node: Node) -> None:
+def _cat(b: Builder, lengths: Lengths, node: Node) -> Node | None:
+    """Each part must follow the real end of the one before, so indices past that skip its padding."""
     parts, axis = inputs(node)
-    if any(lengths.vary(shape(part)[axis]) for part in parts[:-1]):
-        raise NearMiss("it appends to a growing tensor that no fused attention holds")
+    sizes, total = [shape(part)[axis] for part in parts], shape(node)[axis]
+    if not any(map(lengths.vary, sizes[:-1])):
+        return None
+    index = counted = counting(b, total, node)
+    for size, end in zip(sizes[:-1], accumulate(sizes), strict=False):
+        if lengths.vary(size):
+            padding = b.call(aten.rsub.Scalar, lengths.on_device(b, size), size)
+            is_past = b.call(aten.ge.Tensor, counted, lengths.on_device(b, end))
+            index = b.call(aten.add.Tensor, index, b.call(aten.mul.Tensor, is_past, padding))
+    index = b.call(aten.clamp.default, index, None, total - 1)
+    return b.call(aten.index_select.default, b.cat(parts, axis), axis, index)
+
+
+def _attention(b: Builder, lengths: Lengths, node: Node) -> None:
+    """For keys that are computed from a cache, as in latent attention."""
+    given = arguments(node)
+    if given["cache"] != "none" or any(lengths.padded_axes(given[name]) not in ([], [2]) for name in "qkv"):
+        raise NearMiss("a cache is read outside the attention that extends it")
+    if lengths.padded_axes(keys := given["k"]):
+        live = b.reshape(lengths.is_live(b, keys, 2), (1, 1, 1, shape(keys)[2]))
+        *steps, score = given["score"].split("; ")
+        given["operands"] = [*given["operands"], live]
+        given["score"] = "; ".join([*steps, f"where(x{len(given['operands'])}, {score}, -inf)"])
+        given["v"] = filled(b, lengths, given["v"], [2])  # A weight of zero would not undo a NaN.
+        node.args = tuple(given.values())
 
 
 def _counts_up_to(index: Node, size: Any) -> bool:
@@ -190,7 +181,7 @@ def _safe_index(b: Builder, lengths: Lengths, index: Node, size: Any, wraps: boo
     if wraps and lengths.vary(size):
         from_end = b.call(aten.add.Tensor, index, lengths.on_device(b, size))
         index = b.call(aten.where.self, b.call(aten.lt.Scalar, index, 0), from_end, index)
-    return _filled(b, lengths, index, lengths.padded_axes(index))
+    return filled(b, lengths, index, lengths.padded_axes(index))
 
 
 def _index(b: Builder, lengths: Lengths, node: Node) -> None:
@@ -212,12 +203,55 @@ def _embedding(b: Builder, lengths: Lengths, node: Node) -> None:
 def _sum(b: Builder, lengths: Lengths, node: Node) -> None:
     x = source(node)
     summed = {axis % rank(x) for axis in arguments(node).get("dim") or range(rank(x))}
-    node.update_arg(0, _filled(b, lengths, x, sorted(summed.intersection(lengths.padded_axes(x)))))
+    node.update_arg(0, filled(b, lengths, x, sorted(summed.intersection(lengths.padded_axes(x)))))
 
 
 def _along_rows(b: Builder, lengths: Lengths, node: Node) -> None:
     if lengths.vary(shape(source(node))[-1]) or lengths.vary(results(node)[0].shape[-1]):
         raise NearMiss("it multiplies or norms along the length outside a fused attention")
+
+
+def _matmul(b: Builder, lengths: Lengths, node: Node) -> None:
+    left, right = inputs(node)
+    if lengths.vary(shape(left)[-1]):
+        node.args = (
+            filled(b, lengths, left, [rank(left) - 1]),
+            filled(b, lengths, right, [max(0, rank(right) - 2)]),
+        )
+
+
+def _lowest_in_padding(b: Builder, lengths: Lengths, x: Node, axis: int) -> Node:
+    if not dtype(x).is_floating_point:
+        raise NearMiss("it ranks whole numbers along the length")
+    return filled(b, lengths, x, [axis % rank(x)] if lengths.vary(shape(x)[axis]) else [], -math.inf)
+
+
+def _softmax(b: Builder, lengths: Lengths, node: Node) -> None:
+    node.update_arg(0, _lowest_in_padding(b, lengths, *inputs(node)[:2]))
+
+
+def _topk(b: Builder, lengths: Lengths, node: Node) -> None:
+    """A stable sort keeps real values of -inf ahead of the padding."""
+    x, most, axis, largest, _ = inputs(node)
+    if not largest:
+        raise NearMiss("it takes the smallest values of something as long as the sequence")
+    pair = b.fused(
+        aten.sort.stable, _lowest_in_padding(b, lengths, x, axis), stable=True, dim=axis, descending=True
+    )
+    for user in list(node.users):
+        replace(user, b.slice(pair[cast(int, user.args[1])], axis, 0, most))
+
+
+def _scatter(b: Builder, lengths: Lengths, node: Node) -> None:
+    """Of one number. The index's padding repeats its first entry, and so writes nothing new."""
+    if node.target is not aten.scatter.value or lengths.vary(inputs(node)[3]):
+        raise NearMiss("it scatters a tensor along the length")
+    axis, index = inputs(node)[1] % rank(node), inputs(node)[2]
+    if lengths.vary(shape(index)[axis]):
+        index = b.call(aten.where.self, lengths.is_live(b, index, axis), index, b.slice(index, axis, 0, 1))
+    node.update_arg(
+        2, filled(b, lengths, index, [each for each in lengths.padded_axes(index) if each != axis])
+    )
 
 
 def _repeat(b: Builder, lengths: Lengths, node: Node) -> None:
@@ -233,7 +267,15 @@ def _keeps_prefixes(b: Builder, lengths: Lengths, node: Node) -> None:
 _RULES: dict[Any, Callable[[Builder, Lengths, Node], Node | None]] = {
     target.overloadpacket: rule
     for rule, targets in {
-        _keeps_prefixes: (PERMUTE, EXPAND, CAST, aten.cumsum.default, attention_step, *COLLECTIVES),
+        _keeps_prefixes: (
+            PERMUTE,
+            EXPAND,
+            CAST,
+            aten.empty.memory_format,
+            aten.cumsum.default,
+            attention_step,
+            *COLLECTIVES,
+        ),
         _repeat: (aten.repeat.default,),
         _elementwise: (
             aten.__and__.Tensor,
@@ -242,12 +284,17 @@ _RULES: dict[Any, Callable[[Builder, Lengths, Node], Node | None]] = {
             aten.masked_fill.Tensor,
             aten.floor_divide.default,
         ),
-        _along_rows: (MATMUL, LINEAR, linear, norm, rotary),
+        _along_rows: (LINEAR, linear, norm, rotary),
+        _matmul: (MATMUL,),
+        _softmax: (SOFTMAX,),
+        _topk: (aten.topk.default,),
+        _scatter: (aten.scatter.value,),
         _full: (FULL,),
         _arange: (aten.arange.default,),
         _reshape: (RESHAPE,),
         _slice: (SLICE,),
         _cat: (CAT,),
+        _attention: (attention,),
         _index: (aten.index.Tensor,),
         _gather: (aten.gather.default, aten.index_select.default),
         _embedding: (aten.embedding.default,),
@@ -261,22 +308,24 @@ def _sizes_around(node: Node) -> list[Any]:
     """The sizes of a node's inputs and results, and its plain arguments."""
     found: list[Any] = []
     map_aggregate((node.args, node.kwargs), found.append)
-    values = [each for given in (node, *found) for each in results(given)]
-    return [size for each in values for size in (each.shape if isinstance(each, torch.Tensor) else [each])]
+    return [size for each in (node, *found) for size in _sizes_of(each)]
 
 
-def _grows_steadily(size: SymInt, lengths: Lengths) -> bool:
-    """Otherwise the real size might exceed the size at capacity."""
-    expression = size.node.expr
-    return expression.is_polynomial(*lengths.scalars) and all(
-        expression.diff(symbol).is_nonnegative for symbol in lengths.scalars
-    )
+def _sizes_of(given: Any) -> list[Any]:
+    return [
+        size for each in results(given) for size in (each.shape if isinstance(each, torch.Tensor) else [each])
+    ]
 
 
 def pad(graph: Graph, lengths: Lengths) -> None:
     for node in list(graph.nodes):
         if node.users and lengths.vary(value(node)):  # Whole sizes stand in arguments, not in nodes.
             raise NearMiss("it computes a fraction or a condition from the length")
+        if not calls(node, RESHAPE) and not lengths.stacked.keys().isdisjoint(node.all_input_nodes):
+            _keep_stacking(lengths, node)
+            if any(map(lengths.vary, node.args)):
+                raise NearMiss("it merges the length into an outer axis")
+            continue
         if not is_operator(node.target) or is_erased(node) or not any(map(lengths.vary, _sizes_around(node))):
             continue
         rule = (
@@ -285,7 +334,7 @@ def pad(graph: Graph, lengths: Lengths) -> None:
         if rule is None:
             raise NearMiss(f"it applies {node.target} to something as long as the sequence")
         if is_tensor(node) and not all(
-            _grows_steadily(each, lengths) for each in shape(node) if lengths.vary(each)
+            grows_steadily(each, lengths) for each in shape(node) if lengths.vary(each)
         ):
             raise NearMiss("a tensor shrinks as the sequence grows")
         if new := rule(Builder(node), lengths, node):

@@ -9,12 +9,13 @@ from torch.fx import Graph, GraphModule, Node
 
 from ..report import Miss, Report
 from ..torch_internals import is_erased
-from . import attention, linear, neighbours, norm, rotary
+from . import attention, experts, experts_dense, linear, neighbours, norm, rotary, routing
 from .canonical import canonicalise
 from .cleanup import clean_up
 from .layout import release_results, remember_layouts, restore_layouts
-from .mutation import pin_what_must_stay, remove_private_writes
+from .mutation import pin_what_must_stay
 from .nodes import NearMiss
+from .private_writes import remove_private_writes
 from .sharding import Sharding
 from .sizes import compute_sizes, inline_sizes
 
@@ -53,6 +54,10 @@ def rewrite(
     apply("rotary", rotary.anchors(graph), rotary.fuse)
     apply("attention", attention.anchors(graph), attention.fuse)
     linear.respell(graph)
+    apply("experts", experts.anchors(graph), experts.fuse)
+    apply("experts", experts_dense.anchors(graph), experts_dense.fuse)
+    report.fused += Counter(mlp=report.fused["experts"])  # A layer's experts are its MLP.
+    apply("routing", routing.anchors(graph), routing.fuse)
     if sharding:  # Heads are known by now, and what is left is still made of single operations.
         clean_up(graph)
         collectives = sharding(graph, functools.partial(note, "tensor_parallel"))
@@ -60,6 +65,7 @@ def rewrite(
         release_results(graph, layouts, sharding.caches)
     apply("norm", norm.anchors(graph), norm.fuse)
     apply("mlp", linear.anchors(graph), linear.fuse_mlp)
+    apply("experts", experts.calls_in(graph), experts.take_epilogue)
     apply("linear", linear.anchors(graph), linear.fuse)
     apply("mlp", linear.unfused_activations(graph), linear.explain_unfused)
 

@@ -10,6 +10,7 @@ from .builder import Builder
 from .einsum import einsum_as_matmul
 from .nodes import (
     MATMUL,
+    RESHAPE,
     SOFTMAX,
     aten,
     calls,
@@ -23,13 +24,15 @@ from .nodes import (
     same_shape,
     shape,
     source,
+    uncast,
+    unwidened,
     value,
 )
 from .respell_views import stack
 from .respelling import respells
 
 
-@respells(aten.mul, aten.add, aten.sub)
+@respells(aten.add, aten.sub)
 def _neutral(b: Builder, x: Any, other: Any, *options: Any) -> Node | None:
     neutral = 1 if packet(b.anchor) in (aten.mul, aten.div) else 0
     unchanged = is_tensor(x) and dtype(x) == dtype(b.anchor) and same_shape(shape(x), shape(b.anchor))
@@ -74,11 +77,11 @@ def _reduced_axis(node: Any, *reductions: Any) -> int | None:
 def _softmax_of(b: Builder, x: Node, axis: int) -> Node:
     """softmax(x - max(x)) = softmax(x)"""
     if (
-        calls(x, aten.sub.Tensor)
-        and inputs(x)[2] == 1
-        and _reduced_axis(inputs(x)[1], aten.amax, aten.max) == axis
+        calls(shifted := unwidened(x), aten.sub.Tensor)
+        and inputs(shifted)[2] == 1
+        and _reduced_axis(inputs(shifted)[1], aten.amax, aten.max) == axis
     ):
-        scores, peak, _ = inputs(x)
+        scores, peak, _ = inputs(shifted)
         x = scores if scores is source(_first_result_of(peak)) else x
     return b.call(SOFTMAX, b.cast(x, dtype(b.anchor)), axis)
 
@@ -95,6 +98,34 @@ def _division(b: Builder, x: Any, other: Any, *rounding: Any) -> Node | None:
     if axis is not None and packet(x) is aten.exp and source(other) is x and not any(rounding):
         return _softmax_of(b, source(x), axis)
     return _neutral(b, x, other)
+
+
+def _with_sink(b: Builder, mixed: Any, share: Any) -> Node | None:
+    """softmax(x) * sigmoid(logsumexp(x) - s) = softmax(cat([x, s]))[..., :-1]"""
+    if not (calls(mixed, MATMUL) and is_tensor(share) and same_shape(shape(share), (*shape(mixed)[:-1], 1))):
+        return None
+    (weights, values), share = inputs(mixed), uncast(share)
+    share = uncast(source(share)) if calls(share, RESHAPE) else share
+    if packet(share) is not aten.sigmoid:
+        return None
+    softmax, gap = uncast(weights), uncast(source(share))
+    if not (calls(softmax, SOFTMAX) and calls(gap, aten.sub.Tensor) and inputs(gap)[2] == 1):
+        return None
+    (total, sink, _), scores, last = inputs(gap), uncast(source(softmax)), rank(softmax) - 1
+    if not (calls(total, aten.logsumexp.default) and uncast(source(total)) is scores and is_tensor(sink)):
+        return None
+    axes, rows = {axis % rank(scores) for axis in (*inputs(total)[1], inputs(softmax)[1])}, shape(scores)[:-1]
+    fits = same_shape(shape(gap), shape(total)) and same_shape(rows, shape(mixed)[:-1])
+    if axes != {last} or not fits or dtype(b.anchor) != dtype(mixed):
+        return None
+    sink = b.cast(b.regroup(sink, shape(gap), (*rows, 1)), dtype(softmax))
+    joined = b.cat([source(softmax), b.expand(sink, (*rows, 1))], last)
+    return b.call(MATMUL, b.cast(b.slice(b.call(SOFTMAX, joined, last), last, 0, -1), dtype(weights)), values)
+
+
+@respells(aten.mul)
+def _product(b: Builder, x: Any, other: Any) -> Node | None:
+    return _neutral(b, x, other) or _with_sink(b, x, other) or _with_sink(b, other, x)
 
 
 @respells(aten.prelu)

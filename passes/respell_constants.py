@@ -21,22 +21,30 @@ def _cast(b: Builder, x: Node, *_: Any) -> Node | None:
     return b.cast(x, new.dtype) if old.device == new.device else None
 
 
+def rounded_to(number: float, to: torch.dtype) -> Any:
+    """For a `full`, whose number formulas take as it is."""
+    with real_tensors():
+        return torch.tensor(number, dtype=torch.float64 if isinstance(number, float) else None).to(to).item()
+
+
 def _filled(b: Builder, number: Any) -> Node | None:
     if not isinstance(number, int | float):
         return None
-    with real_tensors():  # Formulas take the number as it is, so it is rounded here.
-        rounded = torch.tensor(number, dtype=torch.float64 if isinstance(number, float) else None)
-        rounded_number = rounded.to(dtype(b.anchor)).item()
-    return b.full(shape(b.anchor), rounded_number, b.anchor)
+    return b.full(shape(b.anchor), rounded_to(number, dtype(b.anchor)), b.anchor)
 
 
-@respells(aten.full, aten.full_like, aten.new_full, aten.scalar_tensor)
+@respells(aten.full, aten.full_like, aten.new_full, aten.scalar_tensor, aten.fill)
 def _full(b: Builder, *_: Any) -> Node | None:
     given = arguments(b.anchor)
-    return _filled(b, given.get("fill_value", given.get("s")))
+    return _filled(b, constant(given.get("fill_value", given.get("s", given.get("value")))))
 
 
-respells(aten.zeros, aten.zeros_like, aten.new_zeros)(lambda b, *_: _filled(b, 0))
+respells(aten.zero, aten.zeros, aten.zeros_like, aten.new_zeros)(lambda b, *_: _filled(b, 0))
+respells(aten.empty_like, aten.new_empty)(
+    lambda b, *_: b.call(
+        aten.empty.memory_format, list(shape(b.anchor)), dtype=dtype(b.anchor), device=value(b.anchor).device
+    )
+)
 respells(aten.ones, aten.ones_like, aten.new_ones)(lambda b, *_: _filled(b, 1))
 
 

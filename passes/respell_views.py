@@ -4,12 +4,14 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..torch_internals import real_tensors
-from .builder import Builder
+from .builder import Builder, part_of_cat
 from .nodes import (
     EXPAND,
     FULL,
+    RESHAPE,
     aten,
     calls,
     constant,
@@ -23,6 +25,7 @@ from .nodes import (
     source,
     value,
 )
+from .respell_constants import rounded_to
 from .respelling import respells
 
 
@@ -72,7 +75,26 @@ def _slice(b: Builder, x: Node, axis: int, start: Any, stop: Any, step: Any) -> 
     if same_shape(shape(x), shape(b.anchor)):
         return x
     b.anchor.args, b.anchor.kwargs = (x, axis % rank(x), 0 if start is None else start, stop, step), {}
-    return None
+    return part_of_cat(x, axis, start, stop, step)
+
+
+@respells(aten.copy)
+def _copy(b: Builder, old: Node, new: Node, *_: Any) -> Node | None:
+    if value(old).device != value(new).device or rank(new) > rank(old):
+        return None
+    return b.expand(b.cast(new, dtype(old)), shape(old))
+
+
+@respells(aten.slice_scatter)
+def _with_new_slice(b: Builder, x: Node, new: Node, axis: int, *bounds: Any) -> Node | None:
+    if same_shape(shape(new), shape(x)):
+        return b.cast(new, dtype(x))
+    if not all(isinstance(each, int | None) for each in (shape(x)[axis], *bounds)) or bounds[2] != 1:
+        return None
+    run = range(shape(x)[axis])[slice(*bounds)]
+    return (
+        _cat(b, [b.slice(x, axis, 0, run.start), new, b.slice(x, axis, run.stop, None)], axis) if run else x
+    )
 
 
 @respells(aten.narrow)
@@ -87,6 +109,11 @@ def _narrow(b: Builder, x: Node, axis: int, start: Any, length: Any) -> Node | N
 def _select(b: Builder, x: Node, axis: int, index: Any) -> Node | None:
     if not isinstance(index, int):
         return None
+    if calls(x, RESHAPE) and rank(x) > 1 and axis % rank(x) == rank(x) - 2:
+        pieces, width = shape(x)[-2:]
+        if same_shape(shape(source(x))[-1:], [pieces * width]):  # As a chunk of the last axis is spelt.
+            start = (index + pieces if index < 0 else index) * width
+            return b.slice(b.reshape(x, (*shape(x)[:-2], pieces * width)), -1, start, start + width)
     return b.reshape(b.slice(x, axis, index, index + 1 or None), shape(b.anchor))
 
 
@@ -126,6 +153,24 @@ def _cat(b: Builder, parts: list[Node], axis: int) -> Node | None:
     """A cat of one part stays: it is how a cache begins."""
     kept = [part for part in parts if rank(part) == rank(b.anchor) and not same(shape(part)[axis], 0)]
     return b.cat([b.cast(part, dtype(b.anchor)) for part in kept], axis) if kept else None
+
+
+@respells(aten.pad)
+def _pad(b: Builder, x: Node, widths: list[Any], mode: str, number: Any) -> Node | None:
+    if (
+        mode != "constant"
+        or b.anchor.all_input_nodes != [x]
+        or not all(statically_known_true(w >= 0) for w in widths)
+    ):
+        return None
+    for place, width in enumerate(widths):
+        if not same(width, 0):
+            axis = rank(x) - 1 - place // 2
+            margin = b.full(
+                (*shape(x)[:axis], width, *shape(x)[axis + 1 :]), rounded_to(number or 0, dtype(x)), x
+            )
+            x = b.cat([x, margin] if place % 2 else [margin, x], axis)
+    return x
 
 
 @respells(aten.stack)

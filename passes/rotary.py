@@ -120,6 +120,8 @@ class _Rotation(NamedTuple):
     step: int
     """From one entry of a table to the next: 2 where cosines and sines alternate in one tensor."""
     direction: int
+    regroups: bool
+    """Whether pairs come in as neighbours and go out as halves."""
 
 
 def _after(lane: _Lane, offset: int) -> _Lane:
@@ -127,15 +129,16 @@ def _after(lane: _Lane, offset: int) -> _Lane:
 
 
 def _expected(rotation: _Rotation, lane: int) -> set[tuple[int, frozenset[_Lane]]]:
-    x, cos, sin, width, interleaved, entries, step, direction = rotation
+    x, cos, sin, width, interleaved, entries, step, direction, regroups = rotation
     if lane >= width:
         return {(1, frozenset([_after(x, lane)]))}
     half = width // 2
     partner, pair = (lane ^ 1, lane // 2) if interleaved else ((lane + half) % width, lane % half)
     entry = step * (lane if entries == width else pair)
+    own, other = (2 * pair + each // half if regroups else each for each in (lane, partner))
     return {
-        (1, frozenset([_after(x, lane), _after(cos, entry)])),
-        (-direction if lane < partner else direction, frozenset([_after(x, partner), _after(sin, entry)])),
+        (1, frozenset([_after(x, own), _after(cos, entry)])),
+        (-direction if lane < partner else direction, frozenset([_after(x, other), _after(sin, entry)])),
     }
 
 
@@ -146,9 +149,10 @@ def _guesses(lanes: list[list[_Term]]) -> Iterator[_Rotation]:
         return
     for straight, turned in permutations(lanes[0]):
         for (x, cos), (partner, sin) in product(permutations(straight.factors), permutations(turned.factors)):
-            for interleaved, entries, step in product((False, True), (width, width // 2), (1, 2)):
-                if partner == _after(x, 1 if interleaved else width // 2):
-                    yield _Rotation(x, cos, sin, width, interleaved, entries, step, -turned.sign)
+            styles = [(False, False), (True, False), *[(False, True)] * (width == len(lanes))]
+            for (interleaved, regroups), entries, step in product(styles, (width, width // 2), (1, 2)):
+                if partner == _after(x, 1 if interleaved or regroups else width // 2):
+                    yield _Rotation(x, cos, sin, width, interleaved, entries, step, -turned.sign, regroups)
 
 
 def _match(node: Node) -> _Rotation | None:
@@ -213,6 +217,8 @@ def _rewrite(node: Node, rotation: _Rotation) -> None:
     for lane in rotation[:3]:
         require_kernel_dtype(lane.tensor)
     x = run_from(rotation.x, shape(node)[-1])
+    if rotation.regroups:
+        x = b.reshape(b.transpose(b.reshape(x, (*shape(x)[:3], rotation.width // 2, 2))), shape(x))
     x = b.cast(x, torch.promote_types(dtype(x), dtype(node)))
     cos, sin = (run_from(table, rotation.entries, rotation.step) for table in (rotation.cos, rotation.sin))
     sin = sin if rotation.direction == 1 else b.call(aten.neg.default, sin)

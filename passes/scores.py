@@ -1,5 +1,6 @@
 """Proves that a softmax sits between two matmuls as attention's does, and lifts the scores' formula."""
 
+import math
 from typing import NamedTuple
 
 import sympy
@@ -17,9 +18,12 @@ from .nodes import (
     MATMUL,
     PERMUTE,
     RESHAPE,
+    SLICE,
     NearMiss,
     Size,
+    aten,
     calls,
+    constant,
     count,
     dtype,
     inputs,
@@ -30,6 +34,7 @@ from .nodes import (
     same_shape,
     shape,
     source,
+    unwidened,
 )
 
 PRODUCT = sympy.Symbol("product")
@@ -90,6 +95,8 @@ class SpelledOut(NamedTuple):
     expression: Basic
     mixing: Node
     """The matmul of the weights with the values."""
+    sink: Operand | None
+    zero_empty_rows: bool
 
 
 def _products_behind(node: Node) -> list[Node]:
@@ -122,12 +129,54 @@ def match(softmax: Node) -> SpelledOut | None:
     return None
 
 
+def mixings(softmax: Node) -> int:
+    """How many products take a softmax's weights. Each becomes an attention of its own."""
+    while len(softmax.users) == 1 and calls(user := next(iter(softmax.users)), CAST, PERMUTE, RESHAPE):
+        softmax = user
+    return len(softmax.users) if all(calls(user, MATMUL) for user in softmax.users) else 1
+
+
 def _reaches_a_matmul(node: Node, steps: int = 6) -> bool:
     return steps > 0 and any(calls(user, MATMUL) or _reaches_a_matmul(user, steps - 1) for user in node.users)
 
 
+def _without_sink(softmax: Node) -> tuple[Node, Node, Node | None]:
+    """The keys' scores and weights, and the score of one more key whose weight is dropped."""
+    logits, axis, _ = inputs(softmax)
+    joined, weights = unwidened(logits), next(iter(softmax.users), softmax)
+    while calls(weights, CAST) and dtype(weights).is_floating_point and len(weights.users) == 1:
+        (weights,) = weights.users
+    if (
+        calls(joined, CAT)
+        and len(source(joined)) == 2
+        and inputs(joined)[1] == axis
+        and calls(weights, SLICE)
+    ):
+        scores, sink = source(joined)
+        is_private = all(len(each.users) == 1 for each in (joined, logits, softmax))
+        _, sliced_axis, start, _, step = inputs(weights)
+        keeps_keys = (sliced_axis, start, step) == (axis, 0, 1) and same_shape(shape(weights), shape(scores))
+        if is_private and keeps_keys and same(shape(sink)[axis], 1):
+            return scores, weights, sink
+    return logits, softmax, None
+
+
+def _zeroed_where_masked(logits: Node, weights: Node) -> Node | None:
+    """The weights with a zero wherever the score was set to -inf, which only changes a fully masked row."""
+    user = next(iter(weights.users), None)
+    if (
+        len(weights.users) != 1
+        or packet(user) is not aten.masked_fill
+        or packet(logits) is not aten.masked_fill
+    ):
+        return None
+    assert user
+    (_, mask, lowest), (_, again, zero) = inputs(logits), inputs(user)
+    return user if mask is again and (constant(lowest), constant(zero)) == (-math.inf, 0) else None
+
+
 def _match(product: Node, softmax: Node) -> SpelledOut:
-    scores, (logits, axis, _) = Scores(product), inputs(softmax)
+    scores, axis, (logits, weights, sink) = Scores(product), inputs(softmax)[1], _without_sink(softmax)
     ends = scores.grow(lambda node: scores.follow(node) if node < softmax else None)
     if logits not in scores.values:
         blocker = min(user for each in scores.values for user in each.users if user not in scores.values)
@@ -140,14 +189,15 @@ def _match(product: Node, softmax: Node) -> SpelledOut:
     if not scores.holds_keys(logits, axis):
         raise NearMiss("the softmax is not over the keys")
 
-    weights = softmax
-    scores.orders[softmax] = scores.orders[logits]
+    zeroed = _zeroed_where_masked(logits, weights)
+    weights = zeroed or weights
+    scores.orders[weights] = scores.orders[logits]
     while True:
+        user = next(iter(weights.users))
+        if all(calls(each, MATMUL) for each in weights.users):
+            break
         if len(weights.users) != 1:
             raise NearMiss("the attention weights have another user, as with output_attentions")
-        (user,) = weights.users
-        if calls(user, MATMUL):
-            break
         is_float_cast = calls(user, CAST) and dtype(user).is_floating_point
         if not (is_float_cast or calls(user, PERMUTE, RESHAPE)) or (order := scores.order_of(user)) is None:
             raise NearMiss(f"the attention weights pass through {user.target}")
@@ -165,4 +215,10 @@ def _match(product: Node, softmax: Node) -> SpelledOut:
         last = source(last)
     if dtype(last) == torch.float16 and scores.used_operands(expression):
         expression = rounded(expression, torch.float16)
-    return SpelledOut(scores, expression, user)
+    return SpelledOut(
+        scores,
+        expression,
+        user,
+        scores.operands[scores.operand(sink, logits)] if sink else None,
+        bool(zeroed),
+    )

@@ -6,6 +6,7 @@ a sum over a split axis is followed by an all-reduce, and anything else gets its
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ from torch.fx import Graph, Node, map_arg
 
 from ..torch_internals import arguments
 from ..triton_kernels.cache import growing_strides
+from ..triton_kernels.experts import experts
+from ..triton_kernels.routing import routing
 from . import splits
 from .builder import Builder
 from .cleanup import clean_up
@@ -31,6 +34,7 @@ from .nodes import (
     consumers,
     dtype,
     inputs,
+    is_fused,
     is_pinned,
     rank,
     same,
@@ -39,7 +43,16 @@ from .nodes import (
     value,
 )
 from .split_plan import EMBEDDING, Planner, input_behind
-from .split_rules import SUMS, gives, is_attention, is_fixed_slice, is_matrix_product, needs, result_shape
+from .split_rules import (
+    SUMS,
+    experts_needs,
+    gives,
+    is_attention,
+    is_fixed_slice,
+    is_matrix_product,
+    needs,
+    result_shape,
+)
 from .splits import Share, Split, fixed
 
 HEADS = 1
@@ -83,10 +96,11 @@ class Sharding:
     def _choose(self, graph: Graph, placeholders: list[Node], note: Note) -> None:
         planner = Planner(graph, self.ranks)
         plan = planner.plan() if None in self.inputs else {}
+        routers = _routers(graph)
         for place, node in enumerate(placeholders):
             if self.inputs[place] is None:
                 self.inputs[place] = {} if is_pinned(node) else splits.normal(plan.get(node, {}), shape(node))
-                if not self.inputs[place] and rank(node) > 1 and (reader := _reader(node)):
+                if not self.inputs[place] and rank(node) > 1 and (reader := _reader(node, routers)):
                     note(reader, f"a weight stays whole on every rank: {planner.reason_against(reader)}")
 
     def held_like(self, whole: Tensor, split: Split) -> Tensor:
@@ -97,13 +111,27 @@ class Sharding:
         return whole.new_empty(sizes)
 
 
-def _reader(weight: Node) -> Node | None:
-    """What multiplies by a weight. Tables and gains that stay whole are no news."""
+def _routers(graph: Graph) -> set[Node]:
+    """The nodes that choose experts, back to the nearest linears."""
+    found = set()
+    pending = [inputs(node)[1] for node in graph.find_nodes(op="call_function", target=experts)]
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += node.all_input_nodes if not calls(node, LINEAR) and not is_fused(node) else ()
+            pending += [source(node)] if calls(node, routing) and not inputs(node)[1] else ()
+    return found
+
+
+def _reader(weight: Node, routers: set[Node]) -> Node | None:
+    """What multiplies by a weight. Tables, gains, routers and single rows that stay whole are no news."""
     pending = list(weight.users)
     while pending:
         node = pending.pop()
         if input_behind(node) is weight:
             pending += node.users
+        elif node in routers or (calls(node, LINEAR) and same(shape(node)[-1], 1)):
+            continue
         elif calls(node, LINEAR) or (
             rank(weight) > 2 and node.op == "call_function" and not is_elementwise(node)
         ):
@@ -201,6 +229,8 @@ class _Rewriter:
         """The operations that may reduce over a split axis."""
         if is_matrix_product(node):
             return self._linear(b, node)
+        if calls(node, experts) and (share := self._partition(arguments(node)["down"], 2)):
+            return self._experts(b, node, share), {}
         if calls(node, EMBEDDING) and (share := self._partition(source(node), 0)):
             return self._embedding(b, node, share), {}
         return self._sum(b, node) if calls(node, *SUMS) else None
@@ -215,6 +245,13 @@ class _Rewriter:
         others = {} if rows else {axis: each for axis, each in self._held.get(x, {}).items() if axis != last}
         parts = self._part(b, x, others), self._part(b, weight, rows), bias and self._part(b, bias, rows)
         return b.call(LINEAR, *parts), {last: rows[0]} if rows else others
+
+    def _experts(self, b: Builder, node: Node, share: Share) -> Node:
+        """Every rank routes alike, so the weighted sums of their parts add up. One of them adds the bias."""
+        wanted = experts_needs(node, share)
+        given = arguments(node) | ({"down_bias": None} if self._rank else {})
+        parts: Any = map_arg(tuple(given.values()), lambda each: self._part(b, each, wanted.get(each, {})))
+        return source(summed(b, b.fused(experts, *parts)[0], [], self._team))
 
     def _embedding(self, b: Builder, node: Node, share: Share) -> Node:
         table, ids = inputs(node)[:2]

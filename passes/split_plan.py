@@ -11,10 +11,13 @@ from collections.abc import Collection, Iterator
 
 from torch.fx import Graph, Node
 
+from ..torch_internals import arguments
+from ..triton_kernels.experts import experts
 from . import splits
 from .builder import matching_runs
 from .nodes import CAST, RESHAPE, VIEWS, NearMiss, aten, calls, inputs, rank, same, shape, source
 from .split_rules import (
+    experts_needs,
     has_rule,
     head_share,
     is_attention,
@@ -72,6 +75,8 @@ class Planner:
         """The linears that begin a region, with their results' shares."""
         self._lasts: dict[Node, Share] = {}
         """Those that end one, with their inputs' shares."""
+        self._experts: dict[Node, Share] = {}
+        """Fused experts, with the shares of their inner values."""
         self._reasons: dict[Node, str] = {}
 
     def _behind(self, last: Node) -> Iterator[Node]:
@@ -164,7 +169,7 @@ class Planner:
         """A last linear that widens, as onto a vocabulary, is worth the gather of its result."""
         inner: set[Node] = set()
         for node in reversed(self._graph.nodes):
-            if node in inner or is_matrix_product(node) or is_attention(node):
+            if node in inner or is_matrix_product(node) or is_attention(node) or calls(node, experts):
                 inner.update(node.all_input_nodes)
         for node in self._linears:
             with contextlib.suppress(NearMiss):
@@ -172,12 +177,22 @@ class Planner:
                 if node not in inner and node not in self._lasts and width > depth:
                     self._firsts[node] = _even_share(width, self._ranks)
 
+    def _add_experts(self) -> None:
+        """Fused experts are a region by themselves. Each rank takes the same columns of every expert."""
+        for node in self._graph.find_nodes(op="call_function", target=experts):
+            try:
+                self._experts[node] = _even_share(fixed(shape(arguments(node)["down"])[2]), self._ranks)
+            except NearMiss as miss:
+                self._reasons[node] = str(miss)
+
     def _demands(self) -> Iterator[tuple[Node, Node, Split]]:
         """Each reader of a weight, the view that it reads, and what it needs of that."""
         for node, share in self._lasts.items():
             yield node, inputs(node)[1], {1: share}
         for node, share in self._firsts.items():
             yield from ((node, each, {0: share}) for each in inputs(node)[1:] if each)
+        for node, share in self._experts.items():
+            yield from ((node, *each) for each in experts_needs(node, share).items())
         heads = {input_behind(inputs(node)[1]) for node in self._firsts}
         lookups = [node for node in self._graph.nodes if calls(node, EMBEDDING)]
         with contextlib.suppress(NearMiss):
@@ -193,6 +208,7 @@ class Planner:
         """A split for each input that all its readers can take in parts."""
         for node in self._linears:
             self._add_region(node)
+        self._add_experts()
         self._add_heads()
         seeds: dict[Node, Split] = {}
         readers = set()
@@ -215,7 +231,7 @@ class Planner:
 
     def reason_against(self, reader: Node) -> str:
         """Why a weight that this node reads has stayed whole."""
-        if reader in self._firsts or reader in self._lasts:
+        if reader in self._firsts | self._lasts | self._experts:
             return "it is computed, is also read in another way, or was kept whole by an earlier graph"
         if reader in self._reasons:
             return self._reasons[reader]

@@ -153,6 +153,15 @@ def needs(node: Node, split: Split, ranks: int) -> dict[Node, Split]:
     return wanted
 
 
+def experts_needs(node: Node, inner: Share) -> dict[Node, Split]:
+    """What fused experts need of their weights and activation's operands, for a share of the inner values."""
+    given = arguments(node)
+    rows = splits.stretched(inner, 2) if given["interleaved"] else inner
+    wanted = {each: {1: rows} for each in (*given["ups"], *given["up_biases"])}
+    wanted |= {each: _broadcast({1: inner}, 2, each) for each in given["inner_operands"]}
+    return wanted | {given["down"]: {2: inner}}
+
+
 def _heads_read(cache: Node, ranks: int) -> Split:
     """A cache keeps no head that its attention does not read, even if the rank has computed it."""
     for user in filter(is_attention, cache.users):

@@ -6,6 +6,7 @@ is proved to change only as its role says, and then changes in place, in memory 
 
 import dataclasses
 import enum
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,14 +15,13 @@ from torch import SymInt
 from torch.fx import Graph, Node
 
 from ..torch_internals import arguments
-from ..triton_kernels.attention import attention
-from ..triton_kernels.attention_step import attention_step
 from ..triton_kernels.linear import linear
 from .builder import Builder, hoist, replace
 from .cleanup import clean_up
+from .layout import refresh
+from .lengths import Lengths
 from .nodes import (
     CAT,
-    SLICE,
     VIEWS,
     NearMiss,
     aten,
@@ -32,15 +32,16 @@ from .nodes import (
     is_pinned,
     is_random,
     is_tensor,
-    main_result,
-    same,
+    results,
     shape,
     source,
     value,
 )
-from .padding import Lengths, pad
-from .sizes import data_dependent, size_text
+from .padding import pad
+from .private_writes import remove_private_writes
+from .sizes import data_dependent, inline_sizes, size_text
 from .splits import Share
+from .updates import append_in_place, at_start, carried, new_column, read_in_place
 
 
 class Role(enum.Enum):
@@ -49,6 +50,8 @@ class Role(enum.Enum):
     SOURCE = "[batch, source, ...]: what an encoder left, which never changes"
     OWN_CACHE = "[batch, heads, length - 1, size]: keys or values, which the step appends to"
     SOURCE_CACHE = "[batch, heads, source, size]: keys or values that the step only reads"
+    HISTORY = "[batch, length - 1, ...]: anything else of a layer's that the step appends to"
+    RECURRENT = "[batch, ...]: what a state-space layer or a convolution carries, which the step replaces"
 
 
 class Part(NamedTuple):
@@ -62,6 +65,7 @@ class Part(NamedTuple):
 
 
 CACHES = (Role.OWN_CACHE, Role.SOURCE_CACHE)
+_CARRIED = (Role.HISTORY, Role.RECURRENT)
 PLACE_WIDTH = 4
 """A cache's row in the table of places: three numbers, padded so that all rows are aligned alike."""
 
@@ -75,7 +79,10 @@ mark_step = torch.ops.fxinject.step.default
 @dataclasses.dataclass
 class Stepping:
     """The new graph takes the old one's inputs; the parts listed in `used`; the index of the newest token;
-    the source's length; the table of places; and with `beams`, their origins. It returns the logits."""
+    the source's length; the table of places; and with `beams`, their origins. It returns the logits.
+
+    Caches that a fused attention holds are not among those parts. Any other has length + 1 positions.
+    """
 
     parts: Sequence[Part]
     beams: bool
@@ -96,11 +103,11 @@ class Stepping:
         graph.erase_node(mark)
         for old, new in zip(before, self._state, strict=True):
             replace(old, new)
+        inline_sizes(graph)
+        remove_private_writes(graph, math.inf)  # Any write would keep the step from being replayed.
 
     def __call__(self, graph: Graph) -> None:
-        results: Any = graph.output_node().args[0]
-        logits, *after = results
-        graph.output_node().args = ((logits,),)
+        after = list(source(graph.output_node())[1:])
         by_role = {part.role: node for part, node in zip(self.parts, self._state, strict=True)}
         tokens = value(by_role[Role.TOKENS])
         length_size = tokens.shape[1] - 1
@@ -111,40 +118,46 @@ class Stepping:
         places = _add_input(graph, tokens.new_empty((len(caches), PLACE_WIDTH)))
         origins = _add_input(graph, tokens.new_empty(tokens.shape, dtype=torch.int32)) if self.beams else None
 
-        first = Builder(max(graph.find_nodes(op="placeholder")).next)
+        first, beams = at_start(graph), (origins, newest) if origins else None
+        kept = [place for place, part in enumerate(self.parts) if part.role in _CARRIED]
         for row, place in enumerate(caches):
             where = first.slice(first.reshape(first.slice(places, 0, row, row + 1), [PLACE_WIDTH]), 0, 0, 3)
-            held, (role, window, _) = self._state[place : place + 2], self.parts[place]
-            if role is Role.OWN_CACHE:
-                _append_in_place(held, after[place : place + 2], where, newest, origins, window, length_size)
+            held, (role, window, heads) = self._state[place : place + 2], self.parts[place]
+            if role is Role.SOURCE_CACHE:
+                read_in_place(held, after[place : place + 2], where, source_length, source_size)
+            elif calls(after[place], CAT) and not window and not heads:
+                kept += [place, place + 1]
             else:
-                _read_in_place(held, after[place : place + 2], where, source_length, source_size)
-        columns = {}
-        for part, old, new in zip(self.parts, self._state, after, strict=True):
+                append_in_place(held, after[place : place + 2], where, newest, origins, window, length_size)
+        updates = []
+        for place, (part, old) in enumerate(zip(self.parts, self._state, strict=True)):
             if part.role is Role.GROWING:
-                columns[old] = _new_column(old, new, length_size)
-            elif part.role is Role.SOURCE and old is not new:
+                updates.append(new_column(old, source(graph.output_node())[1 + place], length_size))
+            elif place in kept:
+                updates += carried(old, part.role is not Role.RECURRENT, 1 + place, length_size, beams)
+            elif part.role is Role.SOURCE and old is not after[place]:
                 raise NearMiss("it replaces what the encoder left")
-        graph.output_node().args = ((logits, *columns.values()),)
+        graph.output_node().args = ((source(graph.output_node())[0], *(each.new for each in updates)),)
         clean_up(graph)
+        _make_constants_on(graph, tokens.device)
         _require_replayable(graph, tokens.device)
 
-        length = Builder(max(graph.find_nodes(op="placeholder")).next).call(aten.add.Tensor, newest, 1)
+        length = at_start(graph).call(aten.add.Tensor, newest, 1)
         scalars: Any = ((length_size, length), (source_size, source_length))
         pad(graph, Lengths(graph, {size.node.expr: node for size, node in scalars if _is_symbolic(size)}))
-        results = graph.output_node().args[0]
+        logits, *news = source(graph.output_node())
         last = Builder(graph.output_node())
-        for state, column in zip(columns, results[1:], strict=True):
-            last.call(
-                aten.index_copy_.default,
-                state,
-                -1,
-                last.reshape(last.call(aten.add.Tensor, newest, 1), [1]),
-                column,
-            )
-        graph.output_node().args = (results[:1],)
+        for update, new in zip(updates, news, strict=True):
+            if update.axis is None:
+                last.call(aten.copy_.default, update.state, new)
+            else:
+                position = last.reshape(last.call(aten.add.Tensor, newest, update.offset), [1])
+                last.call(aten.index_copy_.default, update.state, update.axis, position, new)
+        graph.output_node().args = ((logits,),)
         clean_up(graph)
-        added = map(value, filter(None, [*self._used_state(graph), newest, source_length, places, origins]))
+        added = map(
+            value, filter(None, [*self._used_state(graph, kept), newest, source_length, places, origins])
+        )
         self._added = [([*map(size_text, each.shape)], each.dtype, each.device) for each in added]
         # Masks and tables move to the front, so that the fused kernels follow each other directly.
         hoist(graph, _is_leftover)
@@ -160,13 +173,13 @@ class Stepping:
             for sizes, dtype, device in self._added
         ]
 
-    def _used_state(self, graph: Graph) -> list[Node]:
+    def _used_state(self, graph: Graph, kept: list[int]) -> list[Node]:
         """Drops the rest, and lets go of all of it, since nodes cannot be stored."""
         state, self._state = self._state, []
         for place, (part, node) in enumerate(zip(self.parts, state, strict=True)):
             if not node.users:
                 graph.erase_node(node)
-            elif part.role in CACHES:
+            elif part.role in CACHES and place not in kept:
                 raise NearMiss("it reads a cache outside a fused attention")
             else:
                 self.used.append(place)
@@ -184,49 +197,15 @@ def _add_input(graph: Graph, example: torch.Tensor) -> Node:
     return node
 
 
-def _to_step(node: Node, new: list[Node], *whereabouts: Any) -> None:
-    """`whereabouts` are `attention_step`'s arguments from `place` to `most_keys`."""
-    given = arguments(node)
-    if (
-        given["causal"]
-        or not same(shape(given["q"])[2], 1)
-        or any(not same(shape(each)[2], 1) for each in new)
-    ):
-        raise NearMiss("its attention takes more than one new position")
-    names = ("operands", "score", "zero_empty_rows", "q_tables", "k_tables", "rotary_width", "interleaved")
-    sizes = shape(given["k"])[1], shape(given["v"])[3]
-    (result,) = Builder(node).fused(
-        attention_step, given["q"], new, *map(given.get, names), *whereabouts, *sizes
-    )
-    main_result(node).replace_all_uses_with(result)
-
-
-def _append_in_place(held: list[Node], after: list[Node], *whereabouts: Any) -> None:
-    node = after[0].args[0] if after[0].args else None
-    if not (calls(node, attention) and [each.args for each in after] == [(node, 1), (node, 2)]):
-        raise NearMiss("a cache is extended outside a fused attention")
-    assert isinstance(node, Node)
-    if list(arguments(node)["past"]) != held:
-        raise NearMiss("a cache is replaced rather than extended")
-    _to_step(node, inputs(node)[1:3], *whereabouts)
-
-
-def _read_in_place(held: list[Node], after: list[Node], place: Node, seen: Node, most_keys: Any) -> None:
-    if held != after:
-        raise NearMiss("it changes the keys or values of the source")
-    for node in list(held[0].users):
-        given = arguments(node) if calls(node, attention) else {}
-        if given and [given["k"], given["v"]] == held and given["cache"] == "none" and not given["k_tables"]:
-            _to_step(node, [], place, seen, None, 0, most_keys)
-
-
-def _new_column(state: Node, after: Node, length: Any) -> Node:
-    if calls(after, CAT) and len(source(after)) == 2 and inputs(after)[1] == len(shape(state)) - 1:
-        old, new = source(after)
-        is_old = calls(old, SLICE) and source(old) is state and inputs(old)[2] == 0
-        if is_old and same(shape(old)[-1], length) and same(shape(new)[-1], 1):
-            return new
-    raise NearMiss("a mask or a list of positions changes other than by one new column")
+def _make_constants_on(graph: Graph, device: torch.device) -> None:
+    """Models make tables and small numbers on the CPU, which a replay would not do again."""
+    for node in graph.nodes:
+        is_elsewhere = any(isinstance(each, torch.Tensor) and each.device != device for each in results(node))
+        if is_elsewhere and node.op == "call_function" and not is_pinned(node):
+            if "device" in node.kwargs and not node.all_input_nodes:
+                node.update_kwarg("device", device)
+            if all(value(each).device == device for each in filter(is_tensor, node.all_input_nodes)):
+                refresh(node)
 
 
 def _require_replayable(graph: Graph, device: torch.device) -> None:
@@ -244,7 +223,7 @@ def _require_replayable(graph: Graph, device: torch.device) -> None:
 
 
 def _is_leftover(node: Node) -> bool:
-    stays = is_fused(node) or node.target is aten.index_copy_.default
+    stays = is_fused(node) or node.target in (aten.index_copy_.default, aten.copy_.default)
     return node.op in ("call_function", "get_attr") and not stays
 
 

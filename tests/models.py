@@ -60,6 +60,19 @@ CONFIGS = {
         {**_FALCON, "alibi": True, "multi_query": False, "parallel_attn": False, "bias": True},
     ),
 }
+_CHOICES = {**_GROUPED, "num_experts_per_tok": 2}
+_SMALL_EXPERTS = {**_CHOICES, "moe_intermediate_size": 24}
+MIXTURES = {
+    "mixtral": ("mixtral", {**_CHOICES, "num_local_experts": 4}),
+    "phimoe": ("phimoe", {**_CHOICES, "num_local_experts": 4}),
+    "granitemoe": ("granitemoe", {**_CHOICES, "num_local_experts": 4}),
+    "qwen2_moe": ("qwen2_moe", {**_SMALL_EXPERTS, "num_experts": 6, "shared_expert_intermediate_size": 40}),
+    "glm4_moe": (
+        "glm4_moe",
+        {**_SMALL_EXPERTS, "n_routed_experts": 12, "n_group": 3, "topk_group": 2, "first_k_dense_replace": 0},
+    ),
+    "llama4": ("llama4_text", {**_GROUPED, "head_dim": 16, "num_local_experts": 4}),
+}
 PARTLY_FUSED = {
     "gpt_oss": ("gpt_oss", {**_GROUPED, "head_dim": 16, "num_local_experts": 4, "sliding_window": 8}),
     "deepseek_v3": (
@@ -70,7 +83,7 @@ PARTLY_FUSED = {
 
 
 def build(name, attention=None, dtype=torch.float32, **changes):
-    model_type, settings = (CONFIGS | PARTLY_FUSED)[name]
+    model_type, settings = (CONFIGS | MIXTURES | PARTLY_FUSED)[name]
     config = hf.AutoConfig.for_model(model_type, **{**_TOKENS, **settings, **changes})
     auto = hf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else hf.AutoModelForCausalLM
     torch.manual_seed(0)

@@ -3,8 +3,10 @@
 import copy
 import gc
 import pickle
+import threading
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxinject
+from fxinject import capture
 from tests.models import assert_generates_as_eager, build, compiled, padded_batch
 from tests.support import DEVICE, assert_as_accurate, operators_run
 
@@ -107,6 +110,55 @@ def test_a_graph_with_nothing_to_fuse_is_no_news_if_another_has():
     assert [report.fused for report in reports] == [{}, {"norm": 1}]
 
 
+def test_fullgraph_calls_that_overlap_in_threads_leave_later_graphs_compiled(monkeypatch):
+    def with_a_break(x):
+        torch._dynamo.graph_break()
+        return F.layer_norm(x, (16,))
+
+    fast, x = compiled(block(), fullgraph=True, options={"inductor": False}), rows()
+    entered, may_leave = threading.Semaphore(0), [threading.Event(), threading.Event()]
+    turns = iter(may_leave)
+
+    def waiting(tensor):
+        if turn := getattr(local, "turn", None):
+            entered.release()
+            assert turn.wait(60)
+        return tensor.is_cuda
+
+    def call():
+        local.turn = next(turns)
+        fast(x)
+
+    local = threading.local()
+    monkeypatch.setattr("fxinject.triton_kernels.registry.takes_kernels", waiting)
+    with ThreadPoolExecutor(2) as pool:
+        calls = []
+        for _ in may_leave:
+            calls.append(pool.submit(call))
+            assert entered.acquire(timeout=60)
+        for turn, each in zip(may_leave, calls, strict=True):  # The first in is the first out.
+            turn.set()
+            each.result()
+    with fxinject.record() as reports:
+        compiled(with_a_break)(x)
+    assert [report.fused for report in reports] == [{"norm": 1}]
+
+
+def test_a_compiled_model_runs_while_another_thread_compiles(monkeypatch):
+    model, x, results = block(), rows(), []
+    fast, stock = compiled(model), capture._Inference.run
+    fast(x)
+
+    def meanwhile(*args):
+        with ThreadPoolExecutor(1) as pool:
+            results.append(pool.submit(fast, x).result(60))
+        return stock(*args)
+
+    monkeypatch.setattr(capture._Inference, "run", meanwhile)
+    compiled(nn.LayerNorm(16).to(DEVICE))(x)
+    torch.testing.assert_close(results, [model(x)])
+
+
 def test_a_call_outside_no_grad_is_fused_and_has_eager_gradients():
     model = build("llama")
     fast, batch = compiled(model), padded_batch(side="right")
@@ -196,6 +248,11 @@ def test_a_copy_is_compiled_and_has_its_own_weights(duplicate):
     nn.init.zeros_(model[1].weight)
     assert_fused_and_as_eager(twin, block(), rows())
     assert not hasattr(twin, "generate")
+
+
+def test_a_pickle_that_holds_no_mode_loads():
+    load, (model, options, flags, _) = compiled(block()).__reduce__()
+    assert_fused_and_as_eager(load(model, options, flags), block(), rows())
 
 
 def test_deleting_a_model_frees_its_weights():

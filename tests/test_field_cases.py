@@ -1,10 +1,11 @@
-"""Five cases in which injecting kernels by class and attribute name crashes or writes garbage."""
+"""Cases in which injecting kernels by class and attribute name crashes or writes garbage."""
 
 import pytest
 import torch
 import transformers as hf
 
 from tests.models import assert_generates_as_eager, build, compiled, generate, padded_batch, tokenizer
+from tests.passes.harness import check, randn
 from tests.support import DEVICE, operators_run
 
 
@@ -82,3 +83,32 @@ def test_gptj_runs_in_float16_with_transposed_weights_and_in_a_pipeline():
         parameter.data = parameter.data.t().contiguous().t()
     assert_pipeline_as_eager(model, do_sample=False)
     assert_logits_near_eager(compiled(model.half()), model, **padded_batch())
+
+
+def test_t5_clamps_an_overflow_in_float16_as_in_eager():
+    model = build("t5", dtype=torch.float16, num_layers=1).get_encoder()
+    mlp = model.block[0].layer[-1].DenseReluDense
+    mlp.wi.weight.data.mul_(100)
+    mlp.wo.weight.data.mul_(3000)
+    overflows, batch = [], padded_batch(side="right")
+    with torch.no_grad(), mlp.register_forward_hook(lambda *args: overflows.append(args[2].isinf().any())):
+        expected = model(**batch).last_hidden_state
+    with torch.no_grad(), operators_run() as operators:
+        ours = compiled(model)(**batch).last_hidden_state
+    assert overflows[0] and operators["fxinject::linear"]
+    torch.testing.assert_close(ours, expected, atol=0.05, rtol=0.02)
+
+
+def test_a_soft_cap_on_huge_scores():
+    def attend(q, k, v):
+        return ((q @ k.mT / 2).tanh() * 2).softmax(-1) @ v
+
+    q, k, v = randn(3, 2, 2, 9, 16)
+    check(attend, q * 1e4, k, v, fused={"attention": 1})
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_model_on_a_gpu_that_is_not_current():
+    model = build("llama").to("cuda:1")
+    batch = {name: each.to("cuda:1") for name, each in padded_batch().items()}
+    assert_generates_as_eager(compiled(model), model, **batch, do_sample=True)

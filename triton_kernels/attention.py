@@ -3,15 +3,17 @@
     keys   = cat([past[0], rotary(k, *k_tables)], 2)
     values = cat([past[1], v], 2)
     scores = score(rotary(q, *q_tables) @ keys.mT, *operands)
-    result = softmax(scores, -1) @ values
+    result = softmax(cat([scores, *sinks], -1), -1)[..., : keys.shape[2]] @ values
 
 Each key head serves a run of consecutive query heads. `causal` hides keys whose index is above the
 query's. A row whose scores are all -inf gives zeros if `zero_empty_rows`, as SDPA does, and NaN if not,
-as a softmax does. `past` and the tables may be empty. With `cache` set to "copy" or "grow" (see
-`cache.py`), the operator returns `[result, keys, values]`; with "none", `[result]`.
+as a softmax does. `past`, the tables and `sinks` may be empty; a sink broadcasts to one column of the scores.
+With `cache` set to "copy" or "grow" (see `cache.py`), the operator returns `[result, keys, values]`; with
+"none", `[result]`.
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -21,7 +23,7 @@ from .cache import growing_strides, make_room
 from .formula import evaluate, widened
 from .registry import define_operator
 
-LARGEST_HEAD = 256
+LARGEST_HEAD = 512
 RESULT_ORDER = (0, 2, 1, 3)
 """The result's axes in memory: heads side by side, as the projection that follows reads them."""
 
@@ -56,6 +58,7 @@ def reference(
     interleaved: bool,
     past: list[Tensor],
     cache: str,
+    sinks: Sequence[Tensor] = (),
 ) -> list[Tensor]:
     if q_tables:
         q = rotary.reference(q, q_tables[0], q_tables[1], rotary_width, interleaved)
@@ -74,12 +77,14 @@ def reference(
         count = min(step, queries - start)
         grouped = (batch, key_heads, heads // key_heads * count)
         products = widened(q[:, :, rows]).reshape(*grouped, q.shape[3]) @ keys.mT
-        parts = [operand if operand.shape[2] == 1 else operand[:, :, rows] for operand in operands]
-        scores = evaluate(score, products.view(batch, heads, count, length), *parts)
+        parts = [each if each.shape[2] == 1 else each[:, :, rows] for each in (*operands, *sinks)]
+        scores = evaluate(score, products.view(batch, heads, count, length), *parts[: len(operands)])
         if causal:
             hidden = scores.new_ones((count, length), dtype=torch.bool).triu(start + 1)
             scores = scores.masked_fill(hidden, -math.inf)
-        weights = scores.softmax(-1)
+        if sinks:
+            scores = torch.cat([scores, parts[-1].expand(batch, heads, count, 1)], -1)
+        weights = scores.softmax(-1)[..., :length]
         if zero_empty_rows:
             weights = weights.masked_fill(scores.isneginf().all(-1, keepdim=True), 0)
         result[:, :, rows] = (weights.reshape(*grouped, length) @ values).view(
@@ -89,7 +94,7 @@ def reference(
 
 
 def _fake(q: Tensor, k: Tensor, v: Tensor, *settings: object) -> list[Tensor]:
-    *_, past, cache = settings
+    *_, past, cache, _ = settings
     assert isinstance(past, list)
     results = [_empty_result(q, v)]
     for number, new in enumerate([] if cache == "none" else [k, v]):
@@ -104,8 +109,8 @@ def _fake(q: Tensor, k: Tensor, v: Tensor, *settings: object) -> list[Tensor]:
 
 attention = define_operator(
     "attention(Tensor q, Tensor k, Tensor v, Tensor[] operands, str score, bool causal, bool zero_empty_rows,"
-    " Tensor[] q_tables, Tensor[] k_tables, int rotary_width, bool interleaved, Tensor[] past, str cache)"
-    " -> Tensor[]",
+    " Tensor[] q_tables, Tensor[] k_tables, int rotary_width, bool interleaved, Tensor[] past, str cache,"
+    " Tensor[] sinks) -> Tensor[]",
     reference,
     _fake,
 )

@@ -4,6 +4,7 @@ A program serves one key head. Its rows are (query position, query head) pairs, 
 group read their keys once, and even a single query fills part of a tensor-core tile.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import triton
@@ -18,7 +19,7 @@ from .formula_kernel import triton_function
 from .plan import Family, Plan, Slot
 from .rotary_kernel import fill_cache, load_rotated, plan_fill, table_arguments
 from .runner import run
-from .softmax_kernel import attend, empty_state, plan_merge, plan_target, store_state
+from .softmax_kernel import attend, first_state, plan_merge, plan_target, store_state
 from .tiles import FEW_ROWS, attention_tile, ceil_div, keys_per_split, lanes_for
 
 
@@ -32,6 +33,7 @@ def fxinject_attention(
     k_tables: tl.tuple,
     new: tl.tuple,
     past: tl.tuple,
+    sinks: tl.tuple,
     target: tl.tuple,
     key_heads: tl.tensor,
     queries: tl.tensor,
@@ -100,7 +102,7 @@ def fxinject_attention(
 
     if CAUSAL:
         stop = tl.minimum(stop, (row_block * ROWS + ROWS - 1) // GROUP + 1)
-    state = empty_state(ROWS, VALUE_LANES)
+    state = first_state(sinks, (batch, head, position), (queries,), split, VALUE_LANES)
     for first in range(start, stop, STEP):
         columns = first + tl.arange(0, STEP)
         key = load(keys, (batch, key_head, columns[:, None], key_lanes[None, :]), (length, KEY_SIZE))
@@ -122,6 +124,7 @@ def _plan_launches(
     k_tables: list[Slot],
     caches: list[Slot],
     past: list[Slot],
+    sinks: list[Slot],
     score: str,
     causal: bool,
     zero_empty_rows: bool,
@@ -178,6 +181,7 @@ def _plan_launches(
         k_tables=k_views,
         new=[*new_views, None, None][:2],
         past=[*past_views, None, None][:2],
+        sinks=[sink.by_row(batch, heads, queries) for sink in sinks],
         target=target,
         key_heads=key_heads,
         queries=queries,
@@ -204,7 +208,7 @@ def _plan_launches(
 
 def plan_attention(plan: Plan, *arguments: Any) -> None:
     _plan_launches(plan, *arguments)
-    ((q, k, v), operands, q_tables, k_tables, caches, _), settings = arguments[:6], arguments[6:]
+    ((q, k, v), operands, q_tables, k_tables, caches, _, sinks), settings = arguments[:7], arguments[7:]
     (batch, _, queries, _), length = q.shape, k.shape[2]
     if length < 2 or (caches and caches[0].shape[2] != length):
         return  # Decode steps meet their few kernels within 16 tokens.
@@ -219,9 +223,18 @@ def plan_attention(plan: Plan, *arguments: Any) -> None:
             inputs = resized([q], queries, rows) + resized([k, v], length, other)
             masks = [each.resized(-1, length, other) for each in resized(operands, queries, rows)]
             tables = resized(q_tables, queries, rows), resized(k_tables, length, other)
-            _plan_launches(plan, inputs, masks, *tables, resized(caches, length, other), [], *settings)
+            _plan_launches(
+                plan,
+                inputs,
+                masks,
+                *tables,
+                resized(caches, length, other),
+                [],
+                resized(sinks, queries, rows),
+                *settings,
+            )
 
-    dtypes = tuple(each.dtype for each in (q, *operands, *q_tables, *k_tables))
+    dtypes = tuple(each.dtype for each in (q, *operands, *q_tables, *k_tables, *sinks))
     heads = (q.shape[1], k.shape[1], q.shape[3], v.shape[3])
     plan.family = Family((settings, dtypes, heads, len(caches), queries == length), length, plan_others)
 
@@ -240,6 +253,7 @@ def launch(
     interleaved: bool,
     past: list[Tensor],
     cache: str,
+    sinks: Sequence[Tensor] = (),
 ) -> list[Tensor]:
     caches = []
     if cache != "none":
@@ -248,6 +262,6 @@ def launch(
         caches = [keys, values]
         if holds_past_keys and holds_past_values:
             past = []
-    groups = ((q, k, v), operands, q_tables, k_tables, caches, past)
+    groups = ((q, k, v), operands, q_tables, k_tables, caches, past, sinks)
     settings = (score, causal, zero_empty_rows, rotary_width, interleaved, dot_precision(q.dtype))
     return run(plan_attention, groups, *settings) + caches

@@ -16,6 +16,7 @@ The other arguments mean what they do in `attention.py`. Returns `[result]`.
 """
 
 import ctypes
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -46,6 +47,7 @@ def reference(
     most_keys: int,
     key_heads: int,
     value_size: int,
+    sinks: Sequence[Tensor] = (),
 ) -> list[Tensor]:
     """For CPU tensors only."""
     (*addresses, slots), past, batch = place.tolist(), int(seen), q.shape[0]
@@ -85,18 +87,20 @@ def reference(
         interleaved,
         [],
         "none",
+        sinks,
     )
 
 
 def _fake(q: Tensor, *settings: object) -> list[Tensor]:
-    shape = (*q.shape[:3], settings[-1])
+    shape = (*q.shape[:3], settings[-2])
     return [torch.empty_permuted(shape, attention.RESULT_ORDER, dtype=q.dtype, device=q.device)]  # type: ignore[arg-type]
 
 
 attention_step = define_operator(
     "attention_step(Tensor q, Tensor[] new, Tensor[] operands, str score, bool zero_empty_rows,"
     " Tensor[] q_tables, Tensor[] k_tables, int rotary_width, bool interleaved, Tensor place, Tensor seen,"
-    " Tensor? origins, int window, SymInt most_keys, int key_heads, int value_size) -> Tensor[]",
+    " Tensor? origins, int window, SymInt most_keys, int key_heads, int value_size, Tensor[] sinks)"
+    " -> Tensor[]",
     reference,
     _fake,
 )

@@ -6,6 +6,7 @@ program reads what another writes.
 """
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import triton
@@ -20,7 +21,7 @@ from .formula_kernel import triton_function
 from .plan import Family, Plan, Slot, View
 from .rotary_kernel import load_rotated, table_arguments
 from .runner import run
-from .softmax_kernel import along_keys, attend, empty_state, plan_merge, plan_target, store_state
+from .softmax_kernel import along_keys, attend, first_state, plan_merge, plan_target, store_state
 from .tiles import FEW_KEYS, attention_step_tile, ceil_div, lanes_for
 
 _NOWHERE = tl.constexpr(2**31 - 1)
@@ -74,6 +75,7 @@ def fxinject_attention_step(
     place: tl.tuple,
     seen: tl.tuple,
     origins: tl.tuple,
+    sinks: tl.tuple,
     target: tl.tuple,
     batch_size: tl.tensor,
     window: tl.tensor,
@@ -127,7 +129,7 @@ def fxinject_attention_step(
     query = load_rotated(q, q_tables, (batch, head, zero, key_lanes), (heads_end, 1, KEY_SIZE), Q_ROTATION)
     given = load_operands(operands, (batch, head, zero, early), limits)
 
-    state = empty_state(ROWS, VALUE_LANES)
+    state = first_state(sinks, (batch, head, zero), (heads_end, 1), split, VALUE_LANES)
     if len(new) > 0:
         state = attend(state, query, new_key, new_value, own, split == 0, SCORE, PRECISION)
         entry = _entries(ring, batch, position + zero, (split == 0) & (row_block == 0))
@@ -151,6 +153,7 @@ def _plan_launches(
     q_tables: list[Slot],
     k_tables: list[Slot],
     state: list[Slot],
+    sinks: list[Slot],
     most_keys: int,
     window: int,
     score: str,
@@ -189,6 +192,7 @@ def _plan_launches(
         place=place.view(3).scattered(),
         seen=View(seen.position, ()).scattered(),
         origins=origins[0].view(batch, origins[0].shape[1]).scattered() if origins else None,
+        sinks=[sink.by_row(batch, heads, 1) for sink in sinks],
         target=target,
         batch_size=batch,
         window=window,
@@ -214,20 +218,20 @@ def _plan_launches(
 
 def plan_attention_step(plan: Plan, *arguments: Any) -> None:
     _plan_launches(plan, *arguments)
-    (inputs, operands, q_tables, k_tables, state, most_keys), settings = arguments[:6], arguments[6:]
+    (inputs, operands, q_tables, k_tables, state, sinks, most_keys), settings = arguments[:7], arguments[7:]
     batch, *head_shape = inputs[0].shape
 
     def plan_others(plan: Plan) -> None:
         for size, keys in itertools.product((1, 2, 4, 8, 16, 32, 64), (256, 512, 1024, 2048, 32768)):
             masks = [operand.resized(-1, most_keys, keys) for operand in operands]
-            tensors, masks, for_q, for_k = (
+            tensors, masks, for_q, for_k, own_sinks = (
                 [each.resized(-4, batch, size) for each in group]
-                for group in (inputs, masks, q_tables, k_tables)
+                for group in (inputs, masks, q_tables, k_tables, sinks)
             )
             places = [each.resized(-2, batch, size) for each in state]
-            _plan_launches(plan, tensors, masks, for_q, for_k, places, keys, *settings)
+            _plan_launches(plan, tensors, masks, for_q, for_k, places, own_sinks, keys, *settings)
 
-    dtypes = tuple(each.dtype for group in arguments[:5] for each in group)
+    dtypes = tuple(each.dtype for group in arguments[:6] for each in group)
     plan.family = Family((settings, dtypes, *head_shape), (batch, most_keys), plan_others)
 
 
@@ -248,8 +252,9 @@ def launch(
     most_keys: int,
     key_heads: int,
     value_size: int,
+    sinks: Sequence[Tensor] = (),
 ) -> list[Tensor]:
     state = (place, seen) if origins is None else (place, seen, origins)
-    groups = ((q, *new), operands, q_tables, k_tables if new else (), state)
+    groups = ((q, *new), operands, q_tables, k_tables if new else (), state, sinks)
     settings = (most_keys, window, score, zero_empty_rows, rotary_width, interleaved, key_heads, value_size)
     return run(plan_attention_step, groups, *settings, dot_precision(q.dtype))

@@ -5,7 +5,7 @@ from .plan import Slot
 from .tiles import FEW_ROWS, Tile, ceil_div, fitted, lanes_for
 
 _HEIGHTS = (1, FEW_ROWS, 64, 128, 512, 8192)
-_MOST_UNROLLED_STEPS = 32
+MOST_UNROLLED_STEPS = 32
 
 
 def height_classes(card: Card, chained: bool) -> tuple[int, ...]:
@@ -123,10 +123,18 @@ def _some_rows_tile(card: Card, width: int, gated: bool) -> Tile:
     return Tile(64, 64, 128, warps=4, stages=4)
 
 
+def fitted_product(tile: Tile, card: Card, weight: Slot, gated: bool) -> Tile:
+    def shared_bytes(tile: Tile) -> int:
+        rows = tile.rows + tile.columns * (2 if gated else 1)
+        return tile.stages * tile.step * rows * weight.dtype.itemsize + 8192
+
+    return fitted(tile._replace(step=min(tile.step, lanes_for(weight.shape[-1]))), card, shared_bytes)
+
+
 def linear_tile(card: Card, height: int, width: int, weight: Slot, gated: bool, normed: bool) -> Tile:
     depth, itemsize = weight.shape[1], weight.dtype.itemsize
     tile = _unrolled_tile(card, height, width, weight, gated, normed)
-    if tile and 0 < ceil_div(depth, tile.step) <= _MOST_UNROLLED_STEPS:
+    if tile and 0 < ceil_div(depth, tile.step) <= MOST_UNROLLED_STEPS:
         return tile._replace(step=min(tile.step, lanes_for(depth)))
     if not card.has_tensor_cores:
         tile = Tile(16, 32, 32, warps=4, stages=1)
@@ -140,9 +148,5 @@ def linear_tile(card: Card, height: int, width: int, weight: Slot, gated: bool, 
         # Of the tiles that suit the classes, the largest that fills the card.
         tiles = [_matrix_tile(card, each, width, gated, itemsize) for each in _HEIGHTS[3:]]
         tile = next((each for each in reversed(tiles) if _fills(card, each, height, width)), tiles[0])
-
-    def shared_bytes(tile: Tile) -> int:
-        return tile.stages * tile.step * (tile.rows + tile.columns * (2 if gated else 1)) * itemsize + 8192
-
-    tile = fitted(tile._replace(step=min(tile.step, lanes_for(depth))), card, shared_bytes)
+    tile = fitted_product(tile, card, weight, gated)
     return tile if tile.step >= 16 * tile.slices else tile._replace(slices=1)

@@ -74,6 +74,10 @@ class Slot:
         first, *others = self.broadcast(*shape).strides
         return View(self.position, (0 if first is ABSENT else first, *others), shape[-1] % 16 == 0)
 
+    def by_row(self, *shape: int) -> View:
+        """For a tensor that broadcasts to one column: without that axis, and read element by element."""
+        return View(self.position, self.batched(*shape, 1).strides[:-1], in_vectors=False)
+
 
 def bound(
     argument: Any, view: Callable[[View], tuple], constant: Callable[[Any], Any] = lambda given: given

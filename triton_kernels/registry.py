@@ -1,7 +1,6 @@
 """Registers an operator under `fxinject::`, with Triton behind it on CUDA and PyTorch elsewhere."""
 
 import functools
-import importlib
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -10,10 +9,15 @@ import torch
 
 from ..torch_internals import parameter_types, write_calls_in_inductor
 from .call_site import CallSite, call_source
+from .fallback import Launcher
 
 # The plain library interface: `custom_op` would double the host time of each call.
 _LIBRARY = torch.library.Library("fxinject", "DEF")
 _NEW_SITES: dict[Any, Callable[[], CallSite]] = {}
+
+
+def takes_kernels(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda
 
 
 def new_site(operator: Any) -> CallSite:
@@ -23,19 +27,14 @@ def new_site(operator: Any) -> CallSite:
 def define_operator(schema: str, reference: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     """Defines an inference operator. On CUDA it calls `launch` in the module `<name>_kernel`."""
     name = _LIBRARY.define(schema, tags=(torch.Tag.flexible_layout,))
-
-    def launch(*args: Any) -> Any:
-        nonlocal launch  # Replaces itself on first use, since Triton does not exist on every platform.
-        launch = importlib.import_module(f"{__package__}.{name}_kernel").launch
-        return launch(*args)
-
-    _LIBRARY.impl(name, lambda *args: launch(*args), "CUDA")
+    launch = Launcher(name, reference)
+    _LIBRARY.impl(name, launch, "CUDA")
     _LIBRARY.impl(name, reference, "CompositeExplicitAutograd")
     _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"fxinject::{name}", fake, lib=_LIBRARY)
 
     def direct(*args: Any) -> Any:
-        return launch(*args) if args[0].is_cuda else reference(*args)
+        return launch(*args) if takes_kernels(args[0]) else reference(*args)
 
     overloads = getattr(torch.ops.fxinject, name)
     # A replay checks tensors only, so it cannot serve an operator that also takes a size.

@@ -23,6 +23,18 @@ def empty_state(ROWS: tl.constexpr, LANES: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def first_state(
+    sinks: tl.tuple, index: tl.tuple, limits: tl.tuple, split: tl.tensor, LANES: tl.constexpr
+) -> tl.tuple:
+    """For the rows at `index`. A sink is a key without a value, which the first split takes."""
+    peak, mass, mixed = empty_state(index[1].shape[0], LANES)
+    if len(sinks) > 0:
+        peak = tl.where(split == 0, load(sinks[0], index, limits).to(tl.float32), peak)
+        mass = tl.where(peak == -float("inf"), mass, 1.0)
+    return peak, mass, mixed
+
+
+@triton.jit
 def _rescale(peak: tl.tensor, candidate: tl.tensor) -> tl.tuple:
     """The new peak, what to subtract from scores, and the old sums' factor."""
     new_peak = tl.maximum(peak, candidate)

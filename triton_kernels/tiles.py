@@ -31,6 +31,11 @@ class Tile(NamedTuple):
     """Whether the next kernel of a chain may start only once the previous one has ended."""
 
 
+_LARGE_HEAD = 256
+_LARGE_HEAD_TILE = Tile(16, 0, 32, warps=8, stages=2)
+"""With more rows, or fewer warps, the sums of larger heads would not fit in registers."""
+
+
 def ceil_div(size: int, block: int) -> int:
     """`triton.cdiv` takes microseconds, which add up in a plan."""
     return -(-size // block)
@@ -65,7 +70,9 @@ def attention_tile(
 ) -> Tile:
     """`operand_bytes` is the size of one element of each score operand, summed."""
     key_lanes, value_lanes = lanes_for(key_size), lanes_for(value_size)
-    if not card.has_tensor_cores or itemsize == 4:
+    if max(key_lanes, value_lanes) > _LARGE_HEAD:
+        tile = _LARGE_HEAD_TILE
+    elif not card.has_tensor_cores or itemsize == 4:
         tile = Tile(16 if rows <= 16 or value_lanes > 64 else 32, 0, 32, warps=4, stages=2)
     elif rows <= 16:
         tile = Tile(16, 0, 128 if value_lanes <= 128 else 64, warps=4, stages=2)
@@ -119,7 +126,9 @@ def attention_step_tile(
         if on_tensor_cores and fits and programs <= 2 * card.processors:
             return Tile(16, 0, FEW_KEYS, warps=4 if lanes <= 64 and group == 1 else 8), 1
     # Many small programs, four to a processor, beat fewer with deeper pipelines.
-    if on_tensor_cores:
+    if lanes > _LARGE_HEAD:
+        tile = _LARGE_HEAD_TILE
+    elif on_tensor_cores:
         tile = Tile(16, 0, 64, warps=4, stages=2) if lanes <= 64 else Tile(16, 0, 32, warps=2, stages=2)
     else:
         tile = Tile(16, 0, 32, warps=4, stages=2)

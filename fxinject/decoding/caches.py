@@ -1,18 +1,18 @@
 """One call's keys and values. The step finds them through a table, so no recording holds on to them."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..parallel.shards import alike, part_of
 from ..passes.stepping import CACHES, PLACE_WIDTH, Role
 from ..torch_internals import restrided
-from ..transformers_internals import layers_of
 from ..triton_kernels.cache import growing_strides, is_growing
-from .state import State
+from .state import State, read_at, write_at
 
 
 @dataclasses.dataclass
@@ -48,20 +48,34 @@ def _adopted(cache: Tensor, length: int, slots: int) -> Tensor:
 
 
 class Caches:
-    def __init__(self, state: State, positions: int) -> None:
-        """Takes the tensors out of the state's cache, with room for `positions` in all."""
-        owners, self.positions, self._layers = layers_of(state.cache), positions, []
-        for item in [item for item in state.items if item.part.role in CACHES][::2]:
-            owner = owners[item.path[1]]
+    def __init__(self, state: State, positions: int, buffered: Collection[int]) -> None:
+        """Takes the tensors out of the state's cache, with room for `positions` in all.
+
+        The items at the places `buffered` live in the recording's buffers instead.
+        """
+        self._root, self.positions, self._layers = {state.cache_name: state.cache}, positions, []
+        self._buffered = {place: state.items[place] for place in buffered if state.items[place].is_in_cache}
+        self._rows = [place for place, item in enumerate(state.items) if item.part.role in CACHES][::2]
+        for item in (state.items[place] for place in self._rows if place not in buffered):
+            owner = read_at(self._root, item.path[:-1])
             layer = _Layer(owner, item.part.role is Role.OWN_CACHE, item.part.window, [], alike(owner.keys))
             sizes = (state.length - 1, layer.slots_for(positions)) if layer.grows else (state.source,) * 2
             layer.memory = [_adopted(part_of(each), *sizes) for each in (owner.keys, owner.values)]
             owner.keys = owner.values = None
             self._layers.append(layer)
 
+    def take_buffered(self) -> dict[int, Tensor]:
+        taken = {place: read_at(self._root, item.path) for place, item in self._buffered.items()}
+        for item in self._buffered.values():
+            write_at(self._root, item.path, None)
+        return taken
+
     def places(self) -> Tensor:
-        rows = [[*map(Tensor.data_ptr, layer.memory), len(layer.memory[0])] for layer in self._layers]
-        return torch.tensor([row + [0] * (PLACE_WIDTH - 3) for row in rows], device="cpu")
+        table = np.zeros((len(self._rows), PLACE_WIDTH), np.int64)
+        rows = (row for row, place in zip(table, self._rows, strict=True) if place not in self._buffered)
+        for row, layer in zip(rows, self._layers, strict=True):
+            row[:3] = *map(Tensor.data_ptr, layer.memory), len(layer.memory[0])
+        return torch.from_numpy(table)
 
     def grow(self, positions: int) -> None:
         """One tensor at a time, to keep the peak low. A ring that has wrapped has its full size."""
@@ -72,12 +86,17 @@ class Caches:
                     layer.memory[number] = old.new_empty((slots, *old.shape[1:]))
                     layer.memory[number][: len(old)] = old
 
-    def hand_back(self, length: int, origins: Tensor | None) -> None:
+    def hand_back(self, length: int, origins: Tensor | None, buffers: dict[int, Tensor]) -> None:
         """Fills transformers' cache as eager would have left it after `length` positions."""
+        live: Any
+        for place, item in self._buffered.items():
+            live = buffers[place][tuple(slice(length if size == "room" else None) for size in item.shape)]
+            live = live if origins is None or "batch" not in item.shape else live[origins[:, length - 1]]
+            write_at(self._root, item.path, live.clone(memory_format=torch.contiguous_format))
         while self._layers:
             layer = self._layers.pop()
             keys = layer.memory[0]
-            live: Any = slice(None)
+            live = slice(None)
             if layer.grows:
                 first = max(0, length - layer.window) if layer.window else 0
                 live = torch.arange(first, length, device=keys.device) % len(keys)

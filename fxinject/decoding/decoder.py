@@ -81,7 +81,9 @@ class Decoder:
         state = State(prompt, request.arguments, advanced(self._model, outputs, request.arguments))
         batch_varies = self._dynamic or not self.batch_sizes <= {state.batch}
         with request.decoding():
-            step = self._programs.find(state, rules.kind.beams > 1, batch_varies)
+            step = self._programs.find(
+                state, rules.max_length - state.length, rules.kind.beams > 1, batch_varies
+            )
         keeps_logits = bool(config.return_dict_in_generate and config.output_logits)
         loop = Loop(self._recordings, step, state, rules, keeps_logits)
         # Some models return logits for the whole prompt, which need not stay in memory.
@@ -103,4 +105,5 @@ class Decoder:
             result.pop("sequences_scores", None)
         result |= {"scores": tuple(loop.scores) or None, "logits": tuple(loop.logits) or None}
         kind = _OUTPUTS[config.num_beams > 1, self._model.config.is_encoder_decoder]
-        return kind(**result, **{state.cache_name: state.cache})
+        name = state.cache_name if hasattr(kind, state.cache_name) else "past_key_values"
+        return kind(**result, **{name: state.cache})

@@ -18,6 +18,8 @@ _LEAST_CAPACITY = 256
 _LEAST_SPARE_POSITIONS = 128
 _STEPS_AHEAD_ON_CPU = 0
 _LARGE_MODEL_BYTES = 4 * 10**9
+_MOST_STATE_BYTES_KEPT = 2**25
+"""A recording whose buffers hold more of a cache goes with its call."""
 
 
 def _capacity_for(length: int) -> int:
@@ -48,6 +50,7 @@ class Loop:
         depth = 1 if step.program.weight_bytes > _LARGE_MODEL_BYTES else 3
         self._ahead = depth if self._stream else _STEPS_AHEAD_ON_CPU
         self._keeps_logits = keeps_logits
+        self._buffered = [place for place in step.program.stepping.used if state.items[place].is_in_cache]
         self._wait_for = team.wait_for if (team := step.program.team) else torch.cuda.Event.synchronize
         self.scores: list[Tensor] = []
         self.logits: list[Tensor] = []
@@ -75,7 +78,7 @@ class Loop:
         larger.search.continue_from(smaller.search)
         larger.load(smaller.parts, self.state.source)
         larger.places.copy_(caches.places())
-        self._recordings.give_back(key, smaller)
+        self._give_back(key, smaller)
         return larger
 
     def _queued(self, recording: Recording, logits: Tensor | None) -> Any:
@@ -103,15 +106,15 @@ class Loop:
         recording.search.prepare()
         recording.search.choose(logits)
         pending = deque([(length, self._queued(recording, logits))])
-        caches = Caches(self.state, positions_to_hold(length, max_length))
-        recording.load(self.state.tensors, self.state.source)
+        caches = Caches(self.state, positions_to_hold(length, max_length), recording.parts)
+        recording.load(self.state.tensors | caches.take_buffered(), self.state.source)
         recording.places.copy_(caches.places(), non_blocking=True)
 
         while True:
             if not pending and length > recording.capacity:
                 recording = self._outgrown(recording, length, caches)
-            # If the first token ends the call, a surplus step would rewrite the prompt's last keys.
-            ahead = 0 if keeps_cache and length == self.state.length else self._ahead
+            # A surplus step advances a recurrent state, and after the first token rewrites the prompt's keys.
+            ahead = 0 if keeps_cache and (self._buffered or length == self.state.length) else self._ahead
             if len(pending) <= ahead and length < max_length and length <= recording.capacity:
                 if length > caches.positions:
                     caches.grow(positions_to_hold(length, max_length))
@@ -135,6 +138,11 @@ class Loop:
         del self.scores[reached - prompt.shape[1] :], self.logits[reached - prompt.shape[1] :]
         result = search.result()
         if keeps_cache:
-            caches.hand_back(reached - 1, None if search.origins is None else search.final_origins())  # type: ignore[attr-defined]
-        self._recordings.give_back(self._key, recording)
+            origins = None if search.origins is None else search.final_origins()  # type: ignore[attr-defined]
+            caches.hand_back(reached - 1, origins, recording.parts)
+        self._give_back(self._key, recording)
         return result
+
+    def _give_back(self, key: Any, recording: Recording) -> None:
+        if sum(recording.parts[place].nbytes for place in self._buffered) <= _MOST_STATE_BYTES_KEPT:
+            self._recordings.give_back(key, recording)

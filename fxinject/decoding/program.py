@@ -30,8 +30,9 @@ from ..torch_internals import (
     size_carrier,
 )
 from ..triton_kernels.team import TEAMS, Team
+from .frequencies import with_fixed_frequencies
 from .state import Item, State
-from .step import is_known_change, step_function
+from .step import fields_of, is_known_change, step_function
 
 log = logging.getLogger(__name__)
 
@@ -100,6 +101,11 @@ def _leave_with(outcome: Program | str, *inputs: Any) -> None:
     raise _Found(outcome, inputs)
 
 
+def _place_of(error: Exception) -> str:
+    frames = getattr(error, "real_stack", None)
+    return f"{frames[-1].filename}:{frames[-1].lineno}" if frames else "an unknown place"
+
+
 def _is_linear_bound(condition: Any) -> bool:
     if not isinstance(condition, sympy.Le | sympy.Lt | sympy.Ge | sympy.Gt):
         return False
@@ -111,6 +117,7 @@ def _is_linear_bound(condition: Any) -> bool:
 class _StepCompiler(Compiler):
     parts: tuple[Part, ...] = ()
     beams: bool = False
+    fields: tuple[str, ...] = ()
 
     def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         try:
@@ -122,7 +129,7 @@ class _StepCompiler(Compiler):
 
     def _program(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Program:
         for changed, attribute in python_side_effects():
-            if not is_known_change(changed, attribute):
+            if not is_known_change(self.fields, changed, attribute):
                 raise CannotCapture(
                     f"it changes a Python object, as a hook might: {changed} {attribute}".strip()
                 )
@@ -151,30 +158,44 @@ class Programs:
 
     def __init__(self, model: Any, compiler: Compiler) -> None:
         self._model, self._compiler = model, compiler
+        self._model_for = with_fixed_frequencies(model)
         self._frames: dict[Any, Callable[..., Any]] = {}
         self._failures: dict[Any, str] = {}
 
-    def _frame(self, items: tuple[Item, ...], device: torch.device, beams: bool) -> Callable[..., Any]:
+    def _frame(
+        self, items: tuple[Item, ...], cache_name: str, device: torch.device, beams: bool
+    ) -> Callable[..., Any]:
         parts, base = tuple(item.part for item in items), self._compiler
-        compiler = _StepCompiler(base.options, True, base.tally, parts, beams)
-        frame = with_own_frame(step_function(self._model, items, device))
+        compiler = _StepCompiler(base.options, True, base.tally, parts, beams, fields_of(items))
+        frame = with_own_frame(step_function(items, cache_name, device))
         return torch.compile(frame, backend=compiler, fullgraph=True)
 
-    def find(self, state: State, beams: bool, batch_varies: bool) -> Step:
-        key = (tuple(state.items), state.device, beams)
-        frame = self._frames.get(key) or self._frames.setdefault(key, self._frame(*key))
+    def find(self, state: State, steps: int, beams: bool, batch_varies: bool) -> Step:
+        model = self._model_for(state.positions, state.length, steps)
+        key = (tuple(state.items), state.cache_name, state.device, beams)
+        if beams and not state.has_stock_cache:
+            raise Unsupported("beams would have to reorder a cache of the model's own")
+        # Such a cache may grow in a way that no role describes, and each size would then be traced in vain.
+        kind = key if state.has_stock_cache else type(state.cache)
         # Dynamo keeps no guards for a trace that failed. Hooks are what usually comes and goes.
-        if self._failures and (reason := self._failures.get((key, hook_identities(self._model)))):
+        if self._failures and (reason := self._failures.get((kind, hook_identities(self._model)))):
             raise Unsupported(reason)
+        frame = self._frames.get(key) or self._frames.setdefault(key, self._frame(*key))
         batch = size_carrier(state.batch, batch_varies)
         try:
-            frame(state.others, batch, size_carrier(state.length, True), size_carrier(state.source, True))
+            frame(
+                state.others, model, batch, size_carrier(state.length, True), size_carrier(state.source, True)
+            )
         except _Found as found:
             outcome, inputs = found.args
+            if isinstance(outcome, str) and not state.has_stock_cache:
+                self._failures[kind, hook_identities(self._model)] = outcome
         except DynamoFailure as error:
             log.debug("tracing the decode step failed", exc_info=True)
-            outcome = f"the decode step is not one graph: {first_line(error)}"
-            self._failures[key, hook_identities(self._model)] = outcome
+            outcome = (
+                f"the decode step is not one graph: Dynamo stops at {_place_of(error)}: {first_line(error)}"
+            )
+            self._failures[kind, hook_identities(self._model)] = outcome
         if isinstance(outcome, str):
             raise Unsupported(outcome)
         return Step(outcome, parts_of(outcome.sharding, inputs) if outcome.sharding else inputs)

@@ -1,18 +1,17 @@
 """What transformers carries from one step to the next."""
 
-import copy
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import cache_utils
+from transformers.generation.utils import ALL_CACHE_NAMES
 
 from ..parallel.shards import split_of
 from ..passes.sharding import HEADS
 from ..passes.stepping import Part, Role
 from ..search import Unsupported
-from ..transformers_internals import layers_of
 
 
 class Item(NamedTuple):
@@ -20,31 +19,45 @@ class Item(NamedTuple):
 
     part: Part
     path: tuple[Any, ...]
-    """An argument's name, then a field's name if it is in a mapping; for a cache, its layer's number."""
+    """An argument's name, then the keys, indices or attributes that lead to the tensor."""
     shape: tuple[int | str, ...]
     dtype: torch.dtype
 
-
-def _halves(cache: Any) -> list[Any]:
-    if type(cache) is cache_utils.EncoderDecoderCache:
-        return [cache.self_attention_cache, cache.cross_attention_cache]
-    return [cache]
+    @property
+    def is_in_cache(self) -> bool:
+        return self.part.role not in (Role.TOKENS, Role.GROWING, Role.SOURCE)
 
 
-def _emptied(cache: Any) -> Any:
-    """A twin without tensors, for the trace to fill.
+_HYBRID = cache_utils.LinearAttentionAndFullAttentionLayer
+_TWINS = {
+    cache_utils.DynamicSlidingWindowLayer: cache_utils.DynamicLayer,
+    cache_utils.LinearAttentionAndSlidingWindowAttentionLayer: _HYBRID,
+}
+"""The kind of layer that a trace sees. It has no window, or crossing one would need a second graph.
 
-    Its layers have no windows, as in a `DynamicCache()`, or crossing one would need a second graph. The loop
-    drops the positions that a window would.
-    """
-    twin = copy.copy(cache)
-    if type(cache) is cache_utils.EncoderDecoderCache:
-        twin.self_attention_cache, twin.cross_attention_cache = map(_emptied, _halves(cache))
-        return twin
-    twin.layers = [cache_utils.DynamicLayer() for _ in cache.layers]
-    for new, old in zip(twin.layers, cache.layers, strict=True):
-        vars(new).update(vars(old), keys=None, values=None)
-    return twin
+The loop drops the positions that a window would.
+"""
+_INDEXED = getattr(cache_utils, "DynamicIndexedLayer", _HYBRID)  # Later releases lack it.
+_TWINS |= {kind: kind for kind in (*_TWINS.values(), _INDEXED, cache_utils.LinearAttentionLayer)}
+_LAYERS = (cache_utils.CacheLayerMixin, cache_utils.LinearAttentionCacheLayerMixin)
+Path = tuple[Any, ...]
+
+
+def read_at(holder: Any, path: Path) -> Any:
+    """Dynamo traces this and `write_at`, and some releases cannot trace a union of types."""
+    for key in path:
+        holder = holder[key] if isinstance(holder, (list, tuple, dict)) else getattr(holder, key)
+    return holder
+
+
+def write_at(root: Any, path: Path, tensor: Tensor | None) -> None:
+    holder = read_at(root, path[:-1])
+    if isinstance(holder, (list, dict)):
+        holder[path[-1]] = tensor
+    elif not isinstance(holder, tuple):
+        setattr(holder, path[-1], tensor)
+    elif tensor is not None:
+        holder[path[-1]].copy_(tensor)
 
 
 class State:
@@ -52,16 +65,20 @@ class State:
 
     def __init__(self, prompt: Tensor, before: dict[str, Any], after: dict[str, Any]) -> None:
         self.device, self.batch, self.length, self.source = prompt.device, len(prompt), prompt.shape[1] + 1, 0
-        self.others = dict(after)
+        self.others, self.positions = dict(after), after.get("position_ids")
         self.items = [Item(Part(Role.TOKENS), (), ("batch", "room"), torch.int64)]
         self.tensors: dict[int, Tensor] = {}
         """The parts that are neither tokens nor caches, by their place among the items."""
-        names = [name for name, each in after.items() if isinstance(each, cache_utils.Cache)]
+        names = [
+            name
+            for name, each in after.items()
+            if isinstance(each, cache_utils.Cache) or (name in ALL_CACHE_NAMES and each is not None)
+        ]
         if len(names) != 1:
             raise Unsupported("the model keeps no cache that transformers knows")
         self.cache_name, self.cache = names[0], after[names[0]]
-        self._add_cache(names[0])
-        self.others[names[0]] = _emptied(self.cache)
+        self.has_stock_cache = type(self.cache) in (cache_utils.DynamicCache, cache_utils.EncoderDecoderCache)
+        self.others[names[0]] = self._emptied(self.cache, (names[0],))
         for name, each in after.items():
             if isinstance(each, Tensor) and each is not before.get(name):
                 self._add_growing(name, each)
@@ -91,28 +108,52 @@ class State:
             raise Unsupported(f"{name} changes at each step, and is not as long as the tokens")
         self._add(Role.GROWING, (name,), tensor, -1, "room")
 
-    def _add_cache(self, name: str) -> None:
-        own, *_ = halves = _halves(self.cache)
-        if any(type(half) is not cache_utils.DynamicCache or half.offloading for half in halves):
+    def _emptied(self, given: Any, path: Path) -> Any:
+        """Adds the tensors in a part of the cache, and returns a twin without them for the trace to fill."""
+        if isinstance(given, Tensor):
+            return self._add_field(Part(Role.RECURRENT), path, given, {})
+        if isinstance(given, list | tuple):
+            return [self._emptied(each, (*path, place)) for place, each in enumerate(given)]
+        if isinstance(given, dict):
+            return {key: self._emptied(each, (*path, key)) for key, each in given.items()}
+        if not isinstance(given, cache_utils.Cache) and path[-2:-1] not in ((), ("layers",)):
+            return given
+        if getattr(given, "offloading", False) or getattr(given, "record_past", False):
             raise Unsupported("the cache is not the default one")
-        for number, layer in enumerate(layers_of(self.cache)):
-            sliding, is_own = type(layer) is cache_utils.DynamicSlidingWindowLayer, number < len(own.layers)
-            has_window = sliding and is_own and layer.sliding_window > 1
-            if type(layer) is not cache_utils.DynamicLayer and not has_window:
-                raise Unsupported(f"the cache has a {type(layer).__name__}")
-            if not layer.is_initialized:
-                continue
-            length, window = layer.get_seq_length(), layer.sliding_window - 1 if sliding else 0
-            self.source = self.source or (0 if is_own else length)
-            if length != (self.length - 1 if is_own else self.source):
-                raise Unsupported("the cache is not as long as the tokens, as after inputs_embeds")
-            role = Role.OWN_CACHE if is_own else Role.SOURCE_CACHE
-            for tensor in (layer.keys, layer.values):
-                is_usual = tensor.ndim == 4 and len(tensor) == self.batch and tensor.numel()
-                if not is_usual or tensor.device != self.device:
-                    raise Unsupported("the cache is on another device, or has an unusual shape")
-                shape = ("batch", tensor.shape[1], "past" if is_own else "source", tensor.shape[3])
-                part = Part(role, window, (split_of(tensor) or {}).get(HEADS))
-                self.items.append(Item(part, (name, number), shape, tensor.dtype))
-        if len(self.items) == 1:
-            raise Unsupported("the model leaves its cache empty")
+        fields = vars(given) | (self._add_layer(given, path) if isinstance(given, _LAYERS) else {})
+        twin = object.__new__(_TWINS.get(type(given), type(given)))
+        for name, each in fields.items():
+            vars(twin)[name] = each if name[0] == "_" else self._emptied(each, (*path, name))
+        return twin
+
+    def _add_layer(self, layer: Any, path: Path) -> dict[str, None]:
+        """Returns the fields that grow."""
+        if type(layer) not in _TWINS:
+            raise Unsupported(f"the cache is not the default one: it has a {type(layer).__name__}")
+        if not getattr(layer, "is_initialized", False):
+            return {}
+        slides, is_own = _TWINS[type(layer)] is not type(layer), "cross_attention_cache" not in path
+        if slides and not (is_own and layer.sliding_window > 1):
+            raise Unsupported("the cache has a window over the source, or over one position")
+        length, window = layer.get_seq_length(), layer.sliding_window - 1 if slides else 0
+        self.source = self.source or (0 if is_own else length)
+        if length != (self.length - 1 if is_own else self.source):
+            raise Unsupported("the cache is not as long as the tokens, as after inputs_embeds")
+        role, size = (Role.OWN_CACHE, "room") if is_own else (Role.SOURCE_CACHE, "source")
+        for field in ("keys", "values"):
+            if (tensor := getattr(layer, field)).ndim != 4 or len(tensor) != self.batch:
+                raise Unsupported("the cache has an unusual shape")
+            self._add_field(
+                Part(role, window, (split_of(tensor) or {}).get(HEADS)), (*path, field), tensor, {2: size}
+            )
+        if getattr(layer, "indexer_keys", None) is None:
+            return {"keys": None, "values": None}
+        self._add_field(Part(Role.HISTORY), (*path, "indexer_keys"), layer.indexer_keys, {1: "room"})
+        return {"keys": None, "values": None, "indexer_keys": None}
+
+    def _add_field(self, part: Part, path: Path, tensor: Tensor, lengths: dict[int, str]) -> None:
+        if not tensor.numel() or tensor.device != self.device or not (part.heads or type(tensor) is Tensor):
+            raise Unsupported("the cache is on another device, or has an unusual part")
+        batch = {0: "batch"} if tensor.shape[:1] == (self.batch,) else {}
+        sizes = dict(enumerate(tensor.shape)) | batch | lengths
+        self.items.append(Item(part, path, tuple(sizes.values()), tensor.dtype))

@@ -79,13 +79,19 @@ def split_of(tensor: Any) -> Split | None:
 # Weights.
 
 
+def is_stack(weight: Tensor) -> bool:
+    """Whether it is several matrices, as experts have, and not a filter or a table with a batch axis."""
+    return weight.ndim == 3 and len(weight) > 1 and min(weight.shape[1:]) >= 16
+
+
 def converted_later(convert: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
-    """For `.to()`: a matrix moves only at its next use, when it is known which part must."""
+    """For `.to()`: a matrix or a stack moves only at its next use, when it is known which part must."""
     if not isinstance(tensor, torch.nn.Parameter) or tensor.is_meta:
         return convert(tensor)
     like, held = convert(tensor.new_empty(0)), _held(tensor)
     is_unchanged = (like.device, like.dtype) == (tensor.device, tensor.dtype)
-    if is_unchanged or not (held or (tensor.ndim == 2 and split_of(tensor) is None)):
+    may_be_split = (tensor.ndim == 2 or is_stack(tensor)) and split_of(tensor) is None
+    if is_unchanged or not (held or may_be_split):
         return convert(tensor)
     if held and like.dtype != tensor.dtype:  # A cast that is still due rounds the values first.
         held = dataclasses.replace(held, part=held.part.to(tensor.dtype))
@@ -178,6 +184,11 @@ def _keeps_heads(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     return function in (*copies, Tensor.zero_)
 
 
+def _is_in_call(cache: Tensor) -> bool:
+    """All ranks then run the same code, as when a model's own `generate` takes its results apart."""
+    return bool((held := _held(cache)) and held.team and held.team.is_in_call)
+
+
 class SplitCache(Tensor):
     """Keys or values, as [batch, heads, length, size], of which each rank holds some heads."""
 
@@ -188,6 +199,8 @@ class SplitCache(Tensor):
             is_own = not torch.compiler.is_dynamo_compiling() and args and isinstance(args[0], SplitCache)
             if is_own and _keeps_heads(function, args, kwargs):
                 return alike(args[0])(function(part_of(args[0]), *args[1:], **kwargs))
+            if is_own and function is Tensor.__getitem__ and type(args[1]) is int and _is_in_call(args[0]):
+                return alike(args[0])(part_of(args[0])[args[1], None]).whole()[0]  # type: ignore[attr-defined]
             if function is torch.cat and not torch.compiler.is_dynamo_compiling() and args:
                 filled = [each for each in args[0] if each.numel()]
                 if len(filled) == 1:  # As when a new cache is made from an old one's tensors.

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..triton_kernels.search_state import BOARD_STEPS, FAILED, FIELDS, OUTCOME, Mark, field
 from .rules import Ids, Kind, Rules
+from .source_grams import SourceGrams
 
 _CALLS = itertools.count()
 
@@ -32,6 +33,7 @@ class Search(abc.ABC):
         self._board = self._on_host([0] * (1 + BOARD_STEPS * rows))
         self._board_view = self._board.numpy()
         self._call = 0
+        self._grams = SourceGrams(rows, *kind.source_grams, device) if kind.source_grams else None
 
     def _on_host(self, numbers: list[int]) -> Tensor:
         return torch.tensor(numbers, dtype=torch.int64, device="cpu", pin_memory=self._state.is_cuda)
@@ -48,6 +50,11 @@ class Search(abc.ABC):
         self._state.copy_(self._on_host(state.pack(unpenalised)), non_blocking=True)
         self._mark(rules.marked if prompt <= 1 else {**rules.marked, Mark.FORCED_FIRST: ()})
         self.tokens.zero_()[:, :prompt] = input_ids
+        if self._grams:
+            self._grams.start(rules.source_grams)
+
+    def _without_source_grams(self, scores: Tensor) -> Tensor:
+        return self._grams.banned(scores, self.tokens, self.newest) if self._grams else scores
 
     def _mark(self, marked: dict[Mark, Ids]) -> None:
         if marked == self._marked:
@@ -92,6 +99,8 @@ class Search(abc.ABC):
         self._rules, self._prompt, self._call = smaller._rules, smaller._prompt, smaller._call
         self._mark(smaller._marked)
         self._board.copy_(smaller._board)
+        if self._grams:
+            self._grams.start(self._rules.source_grams)
         for own, other in zip(self._progress(), smaller._progress(), strict=True):
             own[..., : other.shape[-1]] = other
 

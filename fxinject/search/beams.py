@@ -63,7 +63,8 @@ class BeamSearch(Search):
         length = position + 1
         generated = length[0] - now["prompt"]  # As a 0-d tensor, its float64 powers leave scores float32.
 
-        score(logits.float().log_softmax(1), self.tokens, self._state, self._marks, self.scores)
+        chances = self._without_source_grams(logits.float().log_softmax(1))
+        score(chances, self.tokens, self._state, self._marks, self.scores)
         totals = self.scores + self._running_scores.view(-1, 1)
         totals, places = totals.view(-1, beams * vocabulary).topk(self.kind.candidates)
         parents, ids = places // vocabulary + self._running_rows[:, :1], places % vocabulary

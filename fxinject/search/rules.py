@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import generation as hf
 
 from ..triton_kernels.search_state import Mark, State
+from .source_grams import Grams
 
 Ids = tuple[int, ...]
 
@@ -28,6 +29,8 @@ class Kind(NamedTuple):
     candidates: int
     """How many continuations beam search looks at: enough to go on if every beam ends in every way."""
     keeps_scores: bool
+    source_grams: tuple[int, int] | None
+    """Room for how many banned n-grams a row, and their size."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Rules:
     marked: dict[Mark, Ids]
     unpenalised: int | Ids
     """How many leading tokens the repetition penalty ignores, in all rows or in each."""
+    source_grams: Grams
     # The rest is for beam search.
     returned: int
     filler: int
@@ -60,6 +64,7 @@ _FILTERS = 5
 _READINGS = {
     hf.RepetitionPenaltyLogitsProcessor: _Reading(0, lambda it: {"penalty": it.penalty}),
     hf.NoRepeatNGramLogitsProcessor: _Reading(0, lambda it: {"ngram": it.ngram_size}),
+    hf.EncoderNoRepeatNGramLogitsProcessor: _Reading(0, lambda it: {}),
     hf.MinLengthLogitsProcessor: _Reading(
         0, lambda it: {"min_length": it.min_length}, Mark.BELOW_MIN_LENGTH, "eos_token_id"
     ),
@@ -128,6 +133,8 @@ def read_rules(
     fields: dict[str, Any] = {}
     marked: dict[Mark, Ids] = {}
     unpenalised: Any = 0
+    grams: Grams = ()
+    gram_room = None
     stage, kinds = 0, [type(each) for each in processors]
     for processor in processors:
         name, reading = type(processor).__name__, _READINGS.get(type(processor))
@@ -140,6 +147,12 @@ def read_rules(
         fields |= reading.fields(processor)
         if reading.mark:
             marked[reading.mark] = ids(getattr(processor, reading.ids))
+        if type(processor) is hf.EncoderNoRepeatNGramLogitsProcessor:
+            grams = tuple(
+                tuple((*start, end) for start, ends in source.items() for end in ends)
+                for source in processor.generated_ngrams
+            )
+            gram_room = max(256, 1 << max(map(len, grams)).bit_length()), processor.ngram_size
         if (ignored := getattr(processor, "prompt_ignore_length", None)) is not None:
             unpenalised = ignored if isinstance(ignored, int) else ids(ignored)
 
@@ -164,10 +177,11 @@ def read_rules(
     keeps_scores = bool(config.return_dict_in_generate and config.output_scores)
     is_patient = beams > 1 and config.early_stopping == "never" and config.length_penalty > 0
     return Rules(
-        Kind(samples, sieve, beams, candidates, keeps_scores),
+        Kind(samples, sieve, beams, candidates, keeps_scores, gram_room),
         State(max_length=_whole(min(limits)), pad=pad, **fields),
         marked,
         unpenalised,
+        grams,
         returned=config.num_return_sequences or 1,
         filler=(pad or eos[0]) if eos else -1,
         hopes_until=_whole(config.max_length) if is_patient else 0,

@@ -56,7 +56,7 @@ class Sampling(Search):
 
     def choose(self, logits: Tensor) -> None:
         buffers = (self.tokens, self._state, self._marks, self.scores, self._board, self._noise)
-        choose(logits, *buffers, self.kind.sieve, self.kind.keeps_scores)
+        choose(self._without_source_grams(logits), *buffers, self.kind.sieve, self.kind.keeps_scores)
 
     def continue_from(self, smaller: Self) -> None:
         super().continue_from(smaller)

@@ -13,9 +13,11 @@ import torch
 import transformers as hf
 
 import fxinject
-from fxinject.decoding import loop, recording, replay
+from fxinject.decoding import loop, program, recording, replay
+from fxinject.transformers_internals import layers_of
 from tests.models import assert_generates_as_eager, build, compiled, generate, padded_batch
 from tests.support import DEVICE, needs_gpu, operators_run
+from tests.zoo import models as zoo
 
 EVERYTHING = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
 ENDS_EARLY = {"min_new_tokens": 0, "max_new_tokens": 40, "eos_token_id": list(range(2, 97, 6))}
@@ -50,10 +52,8 @@ def small_capacities(monkeypatch):
 
 
 def cache_contents(cache):
-    halves = (
-        [cache] if hasattr(cache, "layers") else [cache.self_attention_cache, cache.cross_attention_cache]
-    )
-    return [(each.keys, each.values, each.get_seq_length()) for half in halves for each in half.layers]
+    fields = ("keys", "values", "cumulative_length", "indexer_keys", "conv_states", "recurrent_states")
+    return [[getattr(layer, name, None) for name in fields] for layer in layers_of(cache)]
 
 
 def contents(output):
@@ -104,6 +104,94 @@ def test_buffers_and_caches_grow_as_often_as_needed(name, settings, request, sma
         max_new_tokens=35,
         min_new_tokens=35,
     )
+
+
+@pytest.mark.parametrize(("size", "beams"), [(1, 1), (2, 1), (3, 2)])
+def test_the_sources_ngrams_are_banned(bart, size, beams, small_capacities):
+    source = generate(bart[1], **padded_batch(side="right"))
+    arguments = {"input_ids": source, "attention_mask": torch.ones_like(source), "num_beams": beams}
+    scores = assert_same_output(bart, **arguments, encoder_no_repeat_ngram_size=size, min_new_tokens=0).scores
+    assert any(each.isneginf().any() for each in scores[:-1])
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "dynamic"},
+        {
+            "rope_type": "longrope",
+            "short_factor": [1.1] * 8,
+            "long_factor": [3.0] * 8,
+            "original_max_position_embeddings": 20,
+        },
+    ],
+    ids=lambda rope: rope["rope_type"],
+)
+def test_frequencies_that_depend_on_the_length(rope, monkeypatch):
+    settings = {"rope_parameters": {"rope_theta": 1e2, "factor": 4.0, **rope}, "num_hidden_layers": 1}
+    model, twin = (build("llama", **settings, max_position_embeddings=20) for _ in range(2))
+    fast = compiled(twin, dynamic=True)
+    for lengths, is_on_the_loop in [
+        ((8, 3), True),
+        ((12, 5), False),
+        ((22, 9), "long_factor" in rope),
+        ((7, 3), True),
+    ]:
+        with operators_run() as operators:
+            ours = generate(fast, **padded_batch(lengths), **EVERYTHING)
+        expected = generate(model, **padded_batch(lengths), **EVERYTHING)
+        torch.testing.assert_close(contents(ours), contents(expected), atol=1e-4, rtol=1e-4)
+        assert bool(operators[STEP]) == is_on_the_loop and operators["fxinject::attention"]
+    if "long_factor" in rope:  # As another thread might, between this call's prompt and its steps.
+        find = program.Programs.find
+        monkeypatch.setattr(
+            program.Programs, "find", lambda *given: twin(**padded_batch((22,))) and find(*given)
+        )
+    with fxinject.record() as reports:
+        assert_same_output((fast, model), **padded_batch((7, 3)))
+    assert not reports
+
+
+OTHER_STATES = {
+    "hybrid": ("falcon_h1", 3),
+    "state space": ("mamba", 1),
+    "latent": ("minicpm3", 3),
+    "sparse": ("deepseek_v32", 1),
+    "shared cache": ("gemma3n_text", 1),
+    "sinks": ("granite_swa", 1),
+}
+
+
+@pytest.mark.parametrize(("name", "beams"), OTHER_STATES.values(), ids=OTHER_STATES)
+def test_other_kinds_of_state_grow_follow_beams_and_come_back(name, beams, small_capacities, monkeypatch):
+    if name == "deepseek_v32" and not hasattr(hf.cache_utils, "DynamicIndexedLayer"):
+        pytest.skip("this transformers keeps sparse attention in a kind of cache that stays in its own loop")
+    monkeypatch.setattr(loop, "_STEPS_AHEAD_ON_CPU", 2)
+    model = zoo.build(f"{name}/causal")
+    pair, arguments = (compiled(model), model), {**padded_batch((9, 6)), "num_beams": beams}
+    tokens = assert_same_output(pair, **arguments).sequences
+    assert_same_output(pair, **arguments, eos_token_id=tokens[:, 12].tolist(), min_new_tokens=2)
+
+
+def test_beams_over_a_recurrent_state_may_end_after_a_single_token(monkeypatch):
+    monkeypatch.setattr(loop, "_STEPS_AHEAD_ON_CPU", 3)
+    model, ids = zoo.build("mamba/causal"), torch.tensor([[5]], device=DEVICE)
+    ends = {"eos_token_id": model(ids).logits[0, 0].topk(2).indices.tolist(), "early_stopping": True}
+    with operators_run() as operators:
+        ours, eager = (
+            generate(each, inputs=ids, num_beams=2, min_new_tokens=0, **ends)
+            for each in (compiled(model), model)
+        )
+    assert torch.equal(ours, eager) and operators[STEP]
+
+
+def test_a_large_state_does_not_outlive_its_call(monkeypatch):
+    fast, idle = compiled(zoo.build("lfm2/causal")), []
+    monkeypatch.setattr(recording.Recordings, "give_back", lambda self, key, each: idle.append(each))
+    generate(fast, **padded_batch())
+    monkeypatch.setattr(loop, "_MOST_STATE_BYTES_KEPT", 100)
+    generate(fast, **padded_batch())
+    assert len(idle) == 1
 
 
 @pytest.mark.parametrize("prompt", [6, 7, 8, 21])

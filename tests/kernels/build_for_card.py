@@ -19,9 +19,11 @@ from fxinject.triton_kernels import (
     attention_kernel,
     attention_step_kernel,
     builder,
+    experts_kernel,
     linear_kernel,
     norm_kernel,
     rotary_kernel,
+    routing_kernel,
     runner,
 )
 from fxinject.triton_kernels.card import KNOWN_CARDS
@@ -69,6 +71,25 @@ def attention_step(dtype, batch, group, most_keys, size, beams=False):
     attention_step_kernel.launch(q, [k, k], [mask], score, True, *rotation, *state, 0, most_keys, 8, size)
 
 
+def experts(dtype, tokens, interleaved=False):
+    def empty(*shape, dtype=dtype):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    x, gate = empty(tokens, 2048), "x0 * sigmoid(x0) * x1"
+    if interleaved:
+        router = (empty(160, 2048), empty(160), "sigmoid", [8, 3, 2], "-inf", 6)
+        up = ([empty(160, 2048, 1536).mT], [empty(160, 1536)], [], gate, True)
+        down = (empty(160, 768, 2048).mT, empty(160, 2048))
+    else:
+        router = (empty(128, 2048), None, "softmax", [], "0.0", 8)
+        up, down = (
+            (list(empty(128, 1536, 2048).chunk(2, 1)), [], [], gate, False),
+            (empty(128, 2048, 768), None),
+        )
+    shares, ids = routing_kernel.launch(x, *router, "x0 / x1", dtype)
+    experts_kernel.launch(x, ids, shares, *up, *down, [x], "x0 + x1", dtype)
+
+
 def collectives(dtype):
     x, far = torch.empty((2, 1504), dtype=dtype, device="meta"), 2**40
     post = Post(1, (far,) * 3, far, (10**9, far, far))
@@ -90,6 +111,9 @@ def make_calls(half):
         linear(half, 8, 4096, 4096)
         linear(half, 40, 4096, 4096)
         linear(torch.float32, 8, 4096, 4096, gated=True)
+        experts(half, 1)
+        experts(half, 1, interleaved=True)
+        experts(half, 16, interleaved=True)
         attention_step(half, 1, 4, 256, 128)
         attention_step(half, 16, 4, 256, 128)
         attention_step(half, 4, 4, 8192, 256, beams=True)
@@ -97,6 +121,8 @@ def make_calls(half):
     linear(half, 128, 4096, 4096)
     linear(half, 4096, 4096, 4096, gated=True)
     linear(torch.float32, 4096, 4096, 4096)
+    experts(half, 4096)
+    experts(torch.float32, 4096)
     attention(half, 1, 2047, 128)
     attention(half, 1, 127, 256)
     attention(half, 512, 0, 128)

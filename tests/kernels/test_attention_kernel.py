@@ -53,7 +53,8 @@ def test_attention_matches_reference(dtype, lengths, pasts, data, size, score, c
     rotated = [data.draw(st.just([]) | tables(each.shape, entries, dtype)) for each in (q, k)]
     causal, zero_empty_rows = data.draw(st.booleans()), data.draw(st.booleans())
     arguments = (q, k, v, operands, score, causal, zero_empty_rows, *rotated, width, interleaved, past, cache)
-    assert_kernel_matches_reference(attention_kernel, attention, *arguments)
+    sinks = data.draw(st.lists(broadcasts((batch, heads, queries, 1), dtype, scale=3.0), max_size=1))
+    assert_kernel_matches_reference(attention_kernel, attention, *arguments, sinks)
 
 
 def attend(launch, q, k, v, operands=(), score="x0 * 0.25", causal=False, zero=True, past=(), cache="none"):
@@ -116,7 +117,13 @@ def test_a_growing_cache_is_extended_in_place_but_behaves_like_cat(launch):
 @needs_gpu
 @pytest.mark.parametrize(
     ("batch", "heads", "queries", "length", "size"),
-    [(1, 32, 1, 20_011, 128), (70_001, 2, 1, 3, 16), (2, 8, 2053, 2053, 128), (1, 4, 515, 515, 256)],
+    [
+        (1, 32, 1, 20_011, 128),
+        (70_001, 2, 1, 3, 16),
+        (2, 8, 2053, 2053, 128),
+        (1, 4, 515, 515, 256),
+        (2, 4, 300, 300, 512),
+    ],
 )
 def test_large_shapes(batch, heads, queries, length, size):
     q = torch.randn(batch, heads, queries, size, device=DEVICE, dtype=torch.bfloat16)

@@ -9,13 +9,15 @@ from tests.kernels.strategies import SCORES, broadcasts, rotations, sizes, table
 from tests.support import DEVICE, DTYPES, assert_as_accurate, in_float64, needs_gpu
 
 
-def step(function, device, arguments, caches, seen, origins, window, most_keys):
+def step(function, device, arguments, caches, seen, origins, window, most_keys, sinks=()):
     """The result, and the copies of `caches` that the step wrote to."""
-    arguments, origins = tree_map_only(torch.Tensor, lambda each: each.to(device), (arguments, origins))
+    arguments, origins, sinks = tree_map_only(
+        torch.Tensor, lambda x: x.to(device), (arguments, origins, sinks)
+    )
     keys, values = (cache.to(device, copy=True) for cache in caches)
     place = torch.tensor([keys.data_ptr(), values.data_ptr(), len(keys)], device=device)
     state = (place, torch.tensor(seen, device=device), origins, window, most_keys)
-    return [each.cpu() for each in (*function(*arguments, *state, *values.shape[2:]), keys, values)]
+    return [each.cpu() for each in (*function(*arguments, *state, *values.shape[2:], sinks), keys, values)]
 
 
 def assert_step_matches_reference(arguments, caches, *state):
@@ -69,13 +71,21 @@ def test_step_matches_reference(lengths, data, size, score, appends):
     rotated = [data.draw(st.just([]) | tables((batch, n, 1), entries, dtype)) for n in (heads, key_heads)]
     origins = torch.randint(batch, (batch, seen + 3)) if data.draw(st.booleans()) else None
     arguments = (q, new, operands, score, data.draw(st.booleans()), *rotated, width, interleaved)
-    assert_step_matches_reference(arguments, caches, seen, origins, window, most_keys)
+    sinks = data.draw(st.lists(broadcasts((batch, heads, 1, 1), dtype, scale=3.0), max_size=1))
+    assert_step_matches_reference(arguments, caches, seen, origins, window, most_keys, sinks)
 
 
 @needs_gpu
 @pytest.mark.parametrize(
     ("batch", "key_heads", "group", "seen", "size"),
-    [(1, 8, 4, 20_011, 128), (64, 8, 4, 200, 64), (1, 16, 1, 1023, 256), (5, 1, 71, 3000, 64)],
+    [
+        (1, 8, 4, 20_011, 128),
+        (64, 8, 4, 200, 64),
+        (1, 16, 1, 1023, 256),
+        (5, 1, 71, 3000, 64),
+        (1, 2, 4, 200, 512),
+        (3, 2, 8, 900, 512),
+    ],
 )
 def test_large_shapes(batch, key_heads, group, seen, size):
     dtype = torch.bfloat16

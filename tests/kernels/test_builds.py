@@ -8,7 +8,8 @@ import pytest
 from fxinject.triton_kernels.card import KNOWN_CARDS
 
 NAMES = ("norm", "linear", "rotary_append", "attention", "attention_step", "attention_merge")
-KERNELS = {f"fxinject_{name}" for name in (*NAMES, "all_reduce", "all_gather")}
+EXPERTS = ("routing", *(f"experts_{name}" for name in ("up", "down", "sort", "product", "mix")))
+KERNELS = {f"fxinject_{name}" for name in (*NAMES, *EXPERTS, "all_reduce", "all_gather")}
 
 
 def run_program(config, name, *arguments):
@@ -29,7 +30,8 @@ def test_every_kernel_builds_and_fits_in_shared_memory(card, dtype, pytestconfig
     assert max(each["shared"] for each in built) <= KNOWN_CARDS[card].shared_memory
     on_tensor_cores = {each["kernel"] for each in built if each["mma"]}
     assert (
-        on_tensor_cores >= {"fxinject_linear", "fxinject_attention"} or not KNOWN_CARDS[card].has_tensor_cores
+        on_tensor_cores >= {"fxinject_linear", "fxinject_attention", "fxinject_experts_product"}
+        or not KNOWN_CARDS[card].has_tensor_cores
     )
     waiting = {each["kernel"] for each in built if each["waits"]}
     assert waiting == (KERNELS - {"fxinject_attention"} if KNOWN_CARDS[card].capability >= 90 else set())

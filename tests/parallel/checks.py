@@ -1,10 +1,13 @@
 """What the tests of several ranks assert."""
 
+import re
+
 import torch
 import torch.distributed as dist
+from transformers.pytorch_utils import Conv1D
 
 import fxinject
-from fxinject.parallel.shards import part_of
+from fxinject.parallel.shards import part_of, split_of
 from fxinject.report import combined
 from tests.models import generate
 from tests.support import operators_run
@@ -35,3 +38,19 @@ def assert_generates_as_one_process(fast, model, on_the_loop=True, **arguments):
 def held_share(model):
     held = sum(part_of(each).untyped_storage().nbytes() for each in model.parameters())
     return held / sum(each.nbytes for each in model.parameters())
+
+
+def against_tp_plan(model):
+    """For each layer that transformers' plan splits: whether ours has that axis, or None if it is whole."""
+    plan = {
+        pattern: style
+        for pattern, style in (model.tp_plan or {}).items()
+        if re.search("colwise|rowwise", style)
+    }
+    verdicts = {}
+    for name, layer in model.named_modules():
+        style = plan.get(re.sub(r"\.\d+", ".*", name))
+        if style and hasattr(layer, "weight") and (split := split_of(layer.weight)) is not None:
+            outputs_last = isinstance(layer, Conv1D | torch.nn.Embedding)
+            verdicts[name] = list(split) == [int(("colwise" in style) == outputs_last)] if split else None
+    return verdicts

@@ -1,14 +1,14 @@
 import pytest
 import torch
 import transformers as hf
-from transformers.pytorch_utils import Conv1D
 
 import fxinject
 from fxinject.parallel.shards import part_of, split_of
 from fxinject.report import combined
 from tests.models import CONFIGS, PARTLY_FUSED, build, generate, padded_batch
-from tests.parallel.checks import EVERYTHING, assert_generates_as_one_process, held_share
+from tests.parallel.checks import EVERYTHING, against_tp_plan, assert_generates_as_one_process, held_share
 from tests.parallel.ranks import sharded
+from tests.zoo.checks import two_ranks
 
 TEN_SAMPLES = {"do_sample": True, "num_return_sequences": 10}
 # A model's name and changes, how it generates, and a decoder layer's all-reduces.
@@ -61,14 +61,8 @@ def test_splits_agree_with_the_plans_that_transformers_ships(name, ranks):
     expected = model(**batch).logits
     torch.testing.assert_close(sharded(model, ranks)(**batch).logits, expected, rtol=1e-4, atol=2e-5)
 
-    compared = 0
-    for pattern, style in model.tp_plan.items():
-        module = model.get_submodule(pattern.replace("*", "0"))
-        if "colwise" in style or "rowwise" in style:
-            outputs_last = isinstance(module, Conv1D | torch.nn.Embedding)
-            assert list(split_of(module.weight)) == [int(("colwise" in style) == outputs_last)], pattern
-            compared += 1
-    assert compared >= 5
+    verdicts = against_tp_plan(model)
+    assert len(verdicts) >= 5 and all(verdicts.values()), verdicts
 
 
 @pytest.mark.parametrize("ranks", [3])
@@ -96,6 +90,12 @@ def test_experts_sinks_and_latent_attention_stay_right(name, ranks):
     result, expected = (generate(each, **padded_batch(), **EVERYTHING) for each in (fast, model))
     torch.testing.assert_close(result.logits, expected.logits, rtol=1e-4, atol=2e-5)
     assert split_of(fast.model.layers[0].self_attn.o_proj.weight)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("ranks", [4])
+def test_a_models_own_generate_may_take_its_cache_apart(ranks):
+    assert two_ranks("whisper/speech")["share"] < 0.5
 
 
 @pytest.mark.parametrize("ranks", [3])

@@ -13,7 +13,8 @@ from tests.support import DEVICE, assert_as_accurate, in_float64, operators_run
 _OPERATORS = {
     "attention": ["attention"],
     "norm": ["norm", "linear"],
-    "mlp": ["linear"],
+    "experts": ["experts"],
+    "mlp": ["linear", "experts"],
     "rotary": ["rotary", "attention"],
 }
 

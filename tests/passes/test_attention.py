@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.passes.harness import check, randn, wide
 from tests.passes.test_rotary import ROTARIES, rotate
-from tests.support import DTYPES, operators_run
+from tests.support import DEVICE, DTYPES, operators_run
 
 
 def softmax_by_hand(scores):
@@ -115,6 +115,59 @@ def test_other_arrangements_of_axes(attend):
     check(attend, *attention_inputs((2, 4, 2, 5, 7, 16), torch.float32), fused={"attention": 1})
 
 
+def test_weights_that_mix_two_sets_of_values_are_two_attentions():
+    def attend(q, k, v):
+        weights = (q @ k.mT).softmax(-1)
+        return weights @ v - weights @ k
+
+    check(attend, *randn(3, 2, 2, 5, 8), fused={"attention": 2})
+
+
+@pytest.mark.parametrize(("other", "fused"), [(False, {"attention": 1}), (True, {})])
+def test_weights_zeroed_under_the_mask(other, fused):
+    def attend(q, k, v, hidden):
+        weights = (q @ k.mT).masked_fill(hidden, -math.inf).softmax(-1)
+        return weights.masked_fill(hidden.mT if other else hidden, 0) @ v
+
+    hidden = randn(5, 5) > 0.5
+    hidden[1] = True
+    check(attend, *randn(3, 2, 2, 5, 8), hidden, fused=fused, missed="pass through" if other else None)
+
+
+def test_a_mask_made_by_vmap():
+    def attend(q, k, v, lengths):
+        sees = torch.vmap(torch.vmap(lambda row, key: key < lengths[row % 2], (None, 0)), (0, None))
+        places = torch.arange(q.shape[2], device=q.device)
+        return F.scaled_dot_product_attention(q, k, v, sees(places, places))
+
+    check(
+        attend,
+        *randn(3, 2, 2, 5, 8),
+        torch.tensor([2, 4], device=DEVICE),
+        fused={"attention": 1},
+        dynamic=True,
+    )
+
+
+def sink_as_a_column(scores, sink, v):
+    joined = torch.cat([scores, sink.expand(*scores.shape[:-1], 1)], -1)
+    return wide(joined - joined.max(-1, keepdim=True).values).softmax(-1)[..., :-1].to(v.dtype) @ v
+
+
+def sink_as_a_share(scores, sink, v):
+    share = wide(scores.logsumexp(-1) - sink[..., 0]).sigmoid()
+    return wide(scores).softmax(-1).to(v.dtype) @ v * share.unsqueeze(-1).to(v.dtype)
+
+
+@pytest.mark.parametrize(("dtype", "dynamic"), [(torch.float32, True), (torch.bfloat16, False)])
+@pytest.mark.parametrize("mix", [sink_as_a_column, sink_as_a_share])
+def test_a_sink_joins_attention(mix, dtype, dynamic):
+    def attend(q, k, v, mask, bias):
+        return mix((q @ k.mT * 0.25).masked_fill(~mask, -1e9), 3 * bias[:1, :, :1, :1], v)
+
+    check(attend, *attention_inputs((2, 4, 4, 5, 7, 16), dtype), fused={"attention": 1}, dynamic=dynamic)
+
+
 QKV_LAYOUTS = [
     lambda qkv: qkv.unflatten(-1, (3, 4, 16)).permute(2, 0, 3, 1, 4).unbind(0),
     lambda qkv: [qkv.unflatten(-1, (4, 3, 16))[..., index, :].transpose(1, 2) for index in range(3)],
@@ -157,13 +210,22 @@ def test_rotary_and_the_cache_append_join_attention(layout, rotary, lengths, wid
         (lambda q, k, v: (q @ k.mT).transpose(0, 1).softmax(-1) @ v, "does not sum over the keys"),
         (lambda q, k, v: v @ (q @ k.mT).softmax(-1), "does not sum over the keys"),
         (lambda q, k, v: ((scores := q @ k.mT) + scores.mT).softmax(-1) @ v, "pass through"),
-        (lambda q, k, v: torch.cat([q @ k.mT, q[..., :1]], -1).softmax(-1)[..., :-1] @ v, "aten.cat"),
+        (lambda q, k, v: torch.cat([q @ k.mT, q[..., :1]], -1).softmax(-1)[..., 1:] @ v, "aten.cat"),
+        (lambda q, k, v: torch.cat([q @ k.mT, q[..., :2]], -1).softmax(-1)[..., :-2] @ v, "aten.cat"),
+        (
+            lambda q, k, v: (
+                (s := q @ k.mT).softmax(-1) @ v * (s.logsumexp(-2) - q[..., 0]).sigmoid()[..., None]
+            ),
+            "another user",
+        ),
+        # In floats, the weights of a row that is masked throughout would not sum to one.
+        (lambda q, k, v: ((s := q @ k.mT) - s.logsumexp(-1, keepdim=True)).exp() @ v, None),
         (lambda q, k, v: (q @ k.mT).cumsum(-1).softmax(-1) @ v, "aten.cumsum"),
         (lambda q, k, v: (q @ k.mT).softmax(-1).square() @ v, "weights pass through"),
         (lambda q, k, v: ((weights := (q @ k.mT).softmax(-1)) @ v, weights), "output_attentions"),
         (lambda q, k, v: ((scores := q @ k.mT).softmax(-1) @ v, scores), "scores have another user"),
         (lambda q, k, v: F.scaled_dot_product_attention(q.double(), k.double(), v.double()), "float64"),
-        (lambda q, k, v: F.scaled_dot_product_attention(q, k, v.repeat(1, 1, 1, 65)), "larger than 256"),
+        (lambda q, k, v: F.scaled_dot_product_attention(q, k, v.repeat(1, 1, 1, 129)), "larger than 512"),
         (lambda q, k, v: (q @ k.mT).softmax(-1), None),
     ],
 )

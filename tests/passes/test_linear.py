@@ -64,6 +64,7 @@ GATES = [
     lambda linear, x, weight, bias: linear(x, weight, bias).chunk(2, dim=-1),
     lambda linear, x, weight, bias: linear(x, weight, bias).split(40, dim=-1)[::-1],
     lambda linear, x, weight, bias: ((both := linear(x, weight, bias))[..., ::2], both[..., 1::2]),
+    lambda linear, x, weight, bias: linear(x, weight, bias).unflatten(-1, (2, 40)).unbind(-2),
 ]
 
 

@@ -6,8 +6,9 @@ import torch.nn.functional as F
 
 from fxinject.capture import capture
 from fxinject.frames import with_own_frame
+from fxinject.passes.lengths import Lengths
 from fxinject.passes.nodes import NearMiss, value
-from fxinject.passes.padding import Lengths, pad
+from fxinject.passes.padding import pad
 from fxinject.passes.pipeline import rewrite
 from fxinject.report import Report
 from fxinject.torch_internals import fake_tensors
@@ -54,20 +55,34 @@ KEEPS_ITS_MEANING = {
     "a range up to zero": lambda x: torch.arange(1 - x.shape[1], 1, dtype=torch.float32),
     "a row of a table": lambda x: TABLE[x.shape[1] - 1 : x.shape[1], : x.shape[1]],
     "a moving run of a table": lambda x: TABLE[0, x.shape[1] : 2 * x.shape[1]],
+    "the end of a table": lambda x: TABLE[0, max(0, 40 - x.shape[1]) :],
     "an embedding": lambda x: F.embedding(x, TABLE),
     "a whole division": lambda x: 100 // (10**6 - x),
     "a gather": lambda x: TABLE[:2].gather(1, x),
     "indices from the end": lambda x: x[0][torch.arange(-2, 1)],
     "a prefix put in front": lambda x: torch.cat([x[:, :1], x], 1),
+    "appends": lambda x: torch.cat([x, x[:, :1], x + 1, x[:, -1:]], 1),
+    "a padding": lambda x: F.pad(x, (1, 2, 0, 1), value=3),
+    "a softmax": lambda x: x.float().softmax(1),
+    "a product": lambda x: x.float()[None] @ x.float().T[None],
+    "an MLP over all positions": lambda x: F.linear(
+        F.linear(F.embedding(x, TABLE), TABLE).relu(), TABLE[:4] / 99
+    ),
+    "the largest few": lambda x: torch.zeros_like(x).scatter(
+        1, (x * 0.0 + TABLE[:2, : x.shape[1]]).topk(min(5, x.shape[1])).indices, 1
+    ),
+    "attention": lambda x: F.scaled_dot_product_attention(
+        *[(x / (10**6 - x)).view(2, 1, -1, 1) * TABLE[0]] * 3
+    ),
 }
 DOES_NOT = {
     "a flip": (lambda x: x.flip(1), "flip"),
     "a maximum": (lambda x: x.amax(1), "amax"),
-    "a softmax": (lambda x: x.float().softmax(1), "softmax"),
-    "a product": (lambda x: x @ x.T, "along the length"),
+    "a linear": (lambda x: F.linear(x.float(), x.float()), "along the length"),
+    "a sum over stacked rows": (lambda x: F.embedding(x, TABLE).flatten(0, 1).cumsum(0), "all sequences"),
+    "stacked rows read by column": (lambda x: F.embedding(x, TABLE).flatten(0, 1).view(-1, 2, 40), "merges"),
     "a flattening": (lambda x: x.flatten(), "merges"),
     "a repeat": (lambda x: x.repeat(1, 2), "repeats"),
-    "an append": (lambda x: torch.cat([x, x[:, :1]], 1), "appends"),
     "a shrinking range": (lambda x: torch.arange(30 - x.shape[1]), "shrinks"),
     "a root of the length": (lambda x: x * x.shape[1] ** 0.5, "fraction"),
     "a remainder of it": (lambda x: x + x.shape[1] % 4, "Mod"),

@@ -64,6 +64,13 @@ def test_every_spelling_fuses(spelling, shapes, width, dtype):
     )
 
 
+def test_neighbours_that_come_out_as_halves():
+    def turn(x, cos, sin):
+        return torch.cat([x[..., ::2] * cos - x[..., 1::2] * sin, x[..., 1::2] * cos + x[..., ::2] * sin], -1)
+
+    check(turn, randn(2, 3, 5, 16), *randn(2, 5, 8), fused={"rotary": 1})
+
+
 @pytest.mark.parametrize(
     ("turn", "reason"),
     [

@@ -65,6 +65,11 @@ def unused_batch_norm(x, weight):
     return x + 1
 
 
+def numbers_rounded_as_they_are_stored(x, weight):
+    whole = torch.slice_scatter(x.float(), weight.half(), 0) * 3
+    return F.pad(x[0].long(), (0, 2), value=2.7)[8:].float() * 2, whole
+
+
 def odd_offset_as_complex(x, weight):
     return torch.view_as_complex(x.flatten()[1:-1].clone().view(-1, 2)).abs()
 
@@ -82,6 +87,7 @@ def odd_offset_as_complex(x, weight):
         raw_memory_read,
         unused_batch_norm,
         odd_offset_as_complex,
+        numbers_rounded_as_they_are_stored,
     ],
 )
 def test_writes_keep_their_meaning(function):
@@ -90,6 +96,39 @@ def test_writes_keep_their_meaning(function):
 
     x, weight = randn(2, 8, 8)
     check(with_a_norm, x.clone(), weight.clone(), fused={"norm": 1})
+
+
+def heads_filled_in_two_parts(q, k, v):
+    joined = q.new_empty(q.shape)
+    joined[..., :3], joined[..., 3:] = q[..., 5:], q[..., :5]
+    return F.scaled_dot_product_attention(joined, k, v)
+
+
+def scores_written_through_views(q, k, v):
+    scores = q @ k.mT
+    earlier = scores.view(2, 2, 8, 8)
+    scores.view(4, 8, 8).mT.mul_(0.3).add_(k[0, 0, 0])
+    return earlier.softmax(-1) @ v
+
+
+def mask_scattered_and_filled(q, k, v):
+    mask = torch.full_like(q, -9.0)
+    mask.scatter_(-1, q[..., :1].gt(0).long(), 1.0)
+    mask[1, :, 2:4] = 0
+    mask.permute(2, 0, 1, 3)[5].copy_(k[0, 0, 0])
+    mask[:, :, :, ::3].zero_()
+    return F.scaled_dot_product_attention(q, k, v, mask.triu_(-2))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "function", [heads_filled_in_two_parts, scores_written_through_views, mask_scattered_and_filled]
+)
+def test_rules_look_through_writes_to_the_graphs_own_memory(function, dynamic):
+    operators = check(
+        function, *map(torch.clone, randn(3, 2, 2, 8, 8)), fused={"attention": 1}, dynamic=dynamic
+    )
+    assert not operators["aten::scaled_dot_product_attention"]
 
 
 def test_results_have_eager_strides_and_share_no_more_memory():
@@ -106,6 +145,18 @@ def test_results_have_eager_strides_and_share_no_more_memory():
     *fresh, view = (each.untyped_storage().data_ptr() for each in results)
     assert view == x.untyped_storage().data_ptr()
     assert len({view, *fresh}) == len(results)
+
+
+def test_a_removed_write_keeps_eager_strides_beside_one_that_stays():
+    def function(x, mask):
+        result = x.t() + 1
+        result.masked_fill_(mask, 0)
+        mask.logical_not_()
+        return result
+
+    x, mask = randn(4, 5), randn(5, 4) > 0
+    result, _, _ = run_compiled(function, x, mask.clone())
+    torch.testing.assert_close(result, function(x, mask), check_stride=True)
 
 
 def test_random_draws_are_neither_merged_nor_dropped():
