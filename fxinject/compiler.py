@@ -209,7 +209,9 @@ class Compiler:
             with stage("fusing"), torch.no_grad(), autocast_disabled(), fake_tensors():
                 if stepping:
                     stepping.expose_state(module.graph)
-                rewrite(module, facts.report, self.options.disable, self.generates, finish, sharding)
+                # A step's masks have one row, or are evaluated at a capacity that only `padding.py` knows.
+                disabled = (*self.options.disable, *["mask"] * bool(stepping))
+                rewrite(module, facts.report, disabled, self.generates, finish, sharding)
         except NearMiss as miss:
             raise CannotCapture(str(miss)) from miss
         except Exception as error:  # A fault in a pass must not cost the user their run.

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.distributed.device_mesh import DeviceMesh
 
-RULES = ("attention", "norm", "mlp", "linear", "rotary", "experts", "routing")
+RULES = ("attention", "mask", "norm", "mlp", "linear", "rotary", "experts", "routing")
 _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 

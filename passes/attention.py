@@ -209,6 +209,7 @@ def fuse(anchor: Node) -> str | None:
             found.zero_empty_rows,
         ),
         *([], [], 0, False, [], "none", [found.in_frame(b, found.sink, frame)] if found.sink else []),
+        *([], ""),
     )
     replace(found.result, b.cast(b.reshape(result, shape(found.result)), dtype(found.result)))
     return "attention"

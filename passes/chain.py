@@ -10,7 +10,8 @@ from sympy import Basic
 from torch.fx import Node
 
 from .builder import Builder
-from .elementwise import LIFTS, number, print_formula, where
+from .elementwise import LIFTS, number, real, where
+from .formulas import print_formula
 from .nodes import (
     CAST,
     EXPAND,
@@ -161,6 +162,8 @@ class Chain:
             return number(constant(argument))
         if _is_offset_weight(argument) and (offset := self._apply(argument, reader)) is not None:
             return offset
+        if is_tensor(argument) and dtype(argument) != torch.bool and not dtype(argument).is_floating_point:
+            return real(self.operand(argument, reader))
         return self.operand(argument, reader) if isinstance(argument, Node | torch.SymInt) else argument
 
     def used_operands(self, expression: Basic) -> dict[Basic, Operand]:

@@ -1,12 +1,11 @@
-"""Lifts elementwise ATen operators into SymPy, and prints the expressions as formulas.
+"""Lifts elementwise ATen operators into SymPy.
 
 Expressions stay unevaluated. SymPy's identities hold for real numbers, but not for floats that may be
 infinite, so a formula does the model's operations in the model's order.
 """
 
 import math
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import sympy
@@ -19,8 +18,11 @@ from .nodes import CAST, aten, calls, has_tag, packet
 (exp, expm1, log, log1p, sqrt, rsqrt, tanh, erf, sigmoid, absolute, where, maximum, minimum) = sympy.symbols(
     "exp expm1 log log1p sqrt rsqrt tanh erf sigmoid abs where maximum minimum", cls=Function
 )
-_INFIX = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!=", "both": "&", "either": "|"}
-lt, le, gt, ge, eq, ne, both, either = map(Function, _INFIX)
+lt, le, gt, ge, eq, ne, both, either, inverse = sympy.symbols(
+    "lt le gt ge eq ne both either inverse", cls=Function
+)
+real, whole = sympy.symbols("real whole", cls=Function)
+"""An integer tensor as a float, and a number that stays an integer."""
 
 
 def number(given: float) -> Basic:
@@ -66,12 +68,6 @@ def _clamp(x: Basic, low: Any = None, high: Any = None) -> Basic:
     return x if high is None else minimum(x, high)
 
 
-def _gelu(x: Basic, approximate: str) -> Basic:
-    if approximate == "tanh":  # (1 + tanh(u)) / 2 = sigmoid(2u)
-        return mul(x, sigmoid(mul(add(x, mul(x, x, x, 0.044715)), 2 * math.sqrt(2 / math.pi))))
-    return mul(x, 0.5, add(1, erf(mul(x, math.sqrt(0.5)))))
-
-
 def _softplus(x: Basic, beta: Any = 1, threshold: Any = 20) -> Basic:
     return where(gt(_scaled(x, beta), threshold), x, div(log1p(exp(_scaled(x, beta))), beta))
 
@@ -89,7 +85,7 @@ LIFTS: dict[Any, Callable[..., Basic | None]] = {
         getattr(aten, name): Function(name)
         for name in ("abs", "ceil", "cos", "erf", "exp", "expm1", "floor", "log", "log1p", "rsqrt", "sigmoid")
     },
-    **{getattr(aten, name): Function(name) for name in ("sin", "sqrt", "tanh", "maximum", "minimum")},
+    **{getattr(aten, name): Function(name) for name in ("silu", "sin", "sqrt", "tanh", "maximum", "minimum")},
     **{getattr(aten, name): Function(name) for name in ("lt", "le", "gt", "ge", "eq", "ne")},
     **dict.fromkeys((aten.__and__, aten.bitwise_and), both),
     **dict.fromkeys((aten.__or__, aten.bitwise_or), either),
@@ -118,8 +114,7 @@ LIFTS: dict[Any, Callable[..., Basic | None]] = {
     aten.threshold: lambda x, threshold, fill: where(le(x, threshold), fill, x),
     aten.hardshrink: lambda x, limit: where(le(absolute(x), limit), 0, x),
     aten.softshrink: lambda x, limit: sub(x, _clamp(x, mul(-1, limit), limit)),
-    aten.gelu: _gelu,
-    aten.silu: lambda x: mul(x, sigmoid(x)),
+    aten.gelu: lambda x, approximate: Function("gelu_by_tanh" if approximate == "tanh" else "gelu")(x),
     aten.mish: lambda x: mul(x, tanh(_softplus(x))),
     aten.softplus: _softplus,
     aten.log_sigmoid: lambda x: sub(minimum(x, 0), log1p(exp(mul(-1, absolute(x))))),
@@ -134,43 +129,3 @@ LIFTS: dict[Any, Callable[..., Basic | None]] = {
 def is_elementwise(node: Node) -> bool:
     is_tagged = packet(node) is not None and has_tag(node, torch.Tag.pointwise)
     return is_tagged or packet(node) in LIFTS or calls(node, CAST)
-
-
-def print_formula(expression: Basic, inputs: Sequence[Basic]) -> str:
-    """The formula for `expression`, in which `inputs` are `x0`, `x1`, ... Shared terms are computed once."""
-    names = {symbol: f"x{index}" for index, symbol in enumerate(inputs)}
-    uses: Counter[Basic] = Counter()
-    steps: list[str] = []
-
-    def count_uses(term: Basic) -> None:
-        uses[term] += 1
-        if uses[term] == 1:
-            for argument in term.args:
-                count_uses(argument)
-
-    def printed(term: Basic) -> str:
-        if term in names:
-            return names[term]
-        if term.is_Number:
-            return "(inf - inf)" if term is sympy.nan else repr(float(term))
-        if term.is_Add:
-            text = f"({' + '.join(map(printed, term.args))})"
-        elif term.is_Mul:
-            factors = (
-                f" / {printed(each.base)}" if each.is_Pow else f" * {printed(each)}" for each in term.args[1:]
-            )
-            text = f"({printed(term.args[0])}{''.join(factors)})"
-        elif term.is_Pow:
-            text = f"(1.0 / {printed(term.base)})"
-        elif term.name in _INFIX:
-            text = f"({f' {_INFIX[term.name]} '.join(map(printed, term.args))})"
-        else:
-            text = f"{term.name}({', '.join(map(printed, term.args))})"
-        if uses[term] > 1:
-            names[term] = f"t{len(steps)}"
-            steps.append(f"{names[term]} = {text}")
-        return names.get(term, text)
-
-    count_uses(expression)
-    result = printed(expression)
-    return "; ".join([*steps, result])

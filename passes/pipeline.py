@@ -9,7 +9,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from ..report import Miss, Report
 from ..torch_internals import is_erased
-from . import attention, experts, experts_dense, linear, neighbours, norm, rotary, routing
+from . import attention, experts, experts_dense, linear, masks, neighbours, norm, rotary, routing
 from .canonical import canonicalise
 from .cleanup import clean_up
 from .layout import release_results, remember_layouts, restore_layouts
@@ -75,6 +75,7 @@ def rewrite(
     neighbours.fold_norms(graph)
     neighbours.fold_residuals(graph)
     neighbours.spell_out_outer_products(graph)
+    apply("mask", masks.anchors(graph), masks.fuse)
 
     clean_up(graph)
     restore_layouts(graph, layouts)

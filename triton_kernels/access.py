@@ -2,7 +2,8 @@
 
 A view is the tuple `(pointer, stride, stride, ...)`, with `ABSENT` for the stride of a broadcast axis.
 `index` holds an index or a block of indices for each axis, and `limits` the sizes of the last axes.
-The indices before those are known to be in range.
+The indices before those are known to be in range. Pass views on, and never assign them: that would turn
+`ABSENT` into a tensor, and a broadcast row would be loaded once for every row.
 """
 
 import triton
@@ -57,7 +58,7 @@ def evaluate(FORMULA: tl.constexpr, inputs: tl.tuple, loaded: tl.tuple) -> tl.te
     """Evaluates a formula on `inputs` followed by the loaded operands."""
     for number in tl.static_range(1, len(loaded)):
         value = loaded[number]
-        if value.dtype != tl.int1:
+        if value.dtype.is_floating():
             value = value.to(tl.float32)
         inputs = inputs + (value,)  # noqa: RUF005
     return tl.broadcast_to(FORMULA(inputs).to(tl.float32), inputs[0].shape)

@@ -2,6 +2,9 @@
 
 A program serves one key head. Its rows are (query position, query head) pairs, so that the heads of a
 group read their keys once, and even a single query fills part of a tensor-core tile.
+
+Blocks of keys are *open* where nothing is hidden from any of the rows, and take neither masks nor bounds.
+The blocks around them are *edges*. The rest are skipped, unless a row turns out to have only masked keys.
 """
 
 from collections.abc import Sequence
@@ -15,12 +18,79 @@ from .access import is_present, load, load_operands
 from .attention import LARGEST_HEAD, RESULT_ORDER
 from .cache import make_room
 from .card import dot_precision
+from .chaining_kernel import release_next, wait_for_previous
 from .formula_kernel import triton_function
 from .plan import Family, Plan, Slot
 from .rotary_kernel import fill_cache, load_rotated, plan_fill, table_arguments
 from .runner import run
 from .softmax_kernel import attend, first_state, plan_merge, plan_target, store_state
+from .spans import SPAN_WIDTH
+from .spans_kernel import FAR_ABOVE_HIDDEN, FINITE, LIVE, OPEN, any_row, every_row
 from .tiles import FEW_ROWS, attention_tile, ceil_div, keys_per_split, lanes_for
+
+
+@triton.jit
+def _attend_block(
+    state: tl.tuple,
+    query: tl.tensor,
+    keys: tl.tuple,
+    values: tl.tuple,
+    operands: tl.tuple,
+    place: tl.tuple,
+    limits: tl.tuple,
+    columns: tl.tensor,
+    SCORE: tl.constexpr,
+    IS_EDGE: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    KEY_SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tuple:
+    batch, key_head, head, position = place
+    key_index = (batch, key_head, columns[:, None], tl.arange(0, query.shape[1])[None, :])
+    value_index = (batch, key_head, columns[:, None], tl.arange(0, state[2].shape[1])[None, :])
+    if IS_EDGE:
+        key = load(keys, key_index, (limits[1], KEY_SIZE))
+        value = load(values, value_index, (limits[1], VALUE_SIZE))
+        visible = columns[None, :] < limits[1]
+        if CAUSAL:
+            visible &= columns[None, :] <= position
+    else:
+        key, value = load(keys, key_index, (KEY_SIZE,)), load(values, value_index, (VALUE_SIZE,))
+        visible = True
+    loaded = load_operands(operands, (batch, head, position, columns[None, :]), limits)
+    return attend(state, query, key, value, loaded, visible, SCORE, PRECISION)
+
+
+@triton.jit
+def _between(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(x, low), high)
+
+
+@triton.jit
+def _blocks(
+    spans: tl.tuple,
+    rows: tl.tuple,
+    start: tl.tensor,
+    stop: tl.tensor,
+    open_stop: tl.tensor,
+    STEP: tl.constexpr,
+) -> tl.tuple:
+    """Three ranges of blocks, each within the one before: finite, live and open, as in `spans.py`."""
+    first = start // STEP
+    finite = (first, tl.maximum(tl.cdiv(stop, STEP), first))
+    live, open_start = finite, start
+    if len(spans) > 0:
+        low, high = any_row(spans[0], rows, FINITE)
+        low = _between(low // STEP, finite[0], finite[1])
+        finite = (low, _between(tl.cdiv(high, STEP), low, finite[1]))
+        low, high = any_row(spans[0], rows, LIVE)
+        low = _between(low // STEP, finite[0], finite[1])
+        live = (low, _between(tl.cdiv(high, STEP), low, finite[1]))
+        open_start, high = every_row(spans[0], rows, OPEN)
+        open_stop = tl.minimum(open_stop, high)
+    low = _between(tl.cdiv(open_start, STEP), live[0], live[1])
+    return finite, live, (low, _between(open_stop // STEP, low, live[1]))
 
 
 @triton.jit(do_not_specialize=["key_heads", "queries", "past_length", "splits", "split_length"])
@@ -34,6 +104,7 @@ def fxinject_attention(
     new: tl.tuple,
     past: tl.tuple,
     sinks: tl.tuple,
+    spans: tl.tuple,
     target: tl.tuple,
     key_heads: tl.tensor,
     queries: tl.tensor,
@@ -47,6 +118,7 @@ def fxinject_attention(
     KEY_LANES: tl.constexpr,
     VALUE_LANES: tl.constexpr,
     SCORE: tl.constexpr,
+    OPEN_SCORE: tl.constexpr,
     CAUSAL: tl.constexpr,
     ZERO_EMPTY_ROWS: tl.constexpr,
     Q_ROTATION: tl.constexpr,
@@ -54,9 +126,12 @@ def fxinject_attention(
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    release_next(CHAINED)
     row_blocks = tl.cdiv(queries * GROUP, ROWS)
-    rest, row_block = tl.program_id(0) // row_blocks, tl.program_id(0) % row_blocks
+    # The last rows come first, since under a causal mask they take longest.
+    rest, row_block = tl.program_id(0) // row_blocks, row_blocks - 1 - tl.program_id(0) % row_blocks
     sequence, split = rest // splits, rest % splits
     batch, key_head = sequence // key_heads, sequence % key_heads
     rows = row_block * ROWS + tl.arange(0, ROWS)[:, None]
@@ -65,6 +140,7 @@ def fxinject_attention(
     start = split * split_length * STEP
     stop = tl.minimum(start + split_length * STEP, length)
 
+    wait_for_previous(CHAINED)
     index = (batch, head, position, key_lanes[None, :])
     query = load_rotated(q, q_tables, index, (queries, KEY_SIZE), Q_ROTATION)
     # With one block of rows, no other program reads these positions, so this one may write them first.
@@ -100,20 +176,64 @@ def fxinject_attention(
             )
         tl.debug_barrier()
 
+    open_stop = stop
     if CAUSAL:
+        open_stop = tl.minimum(stop, row_block * ROWS // GROUP + 1)
         stop = tl.minimum(stop, (row_block * ROWS + ROWS - 1) // GROUP + 1)
+    real_rows = (batch, head, tl.minimum(position, queries - 1))
+    outer, around, inner = _blocks(spans, real_rows, start, stop, open_stop, STEP)
+
     state = first_state(sinks, (batch, head, position), (queries,), split, VALUE_LANES)
-    for first in range(start, stop, STEP):
-        columns = first + tl.arange(0, STEP)
-        key = load(keys, (batch, key_head, columns[:, None], key_lanes[None, :]), (length, KEY_SIZE))
-        value = load(values, (batch, key_head, columns[:, None], value_lanes), (length, VALUE_SIZE))
-        loaded = load_operands(operands, (batch, head, position, columns[None, :]), (queries, length))
-        visible = columns[None, :] < length
-        if CAUSAL:
-            visible &= columns[None, :] <= position
-        state = attend(state, query, key, value, loaded, visible, SCORE, PRECISION)
+    place, limits = (batch, key_head, head, position), (queries, length)
+    for block in range(inner[0], inner[1]):
+        columns = block * STEP + tl.arange(0, STEP)
+        state = _attend_block(
+            state,
+            query,
+            keys,
+            values,
+            operands,
+            place,
+            limits,
+            columns,
+            OPEN_SCORE,
+            False,
+            False,
+            KEY_SIZE,
+            VALUE_SIZE,
+            PRECISION,
+        )
+    # Each turn takes the blocks `around` less those in `inner`. As a loop, the two turns share their code.
+    for _ in range(1 + len(spans)):
+        hole = inner[1] - inner[0]
+        for block in range(around[0], around[1] - hole):
+            columns = tl.where(block < inner[0], block, block + hole) * STEP + tl.arange(0, STEP)
+            state = _attend_block(
+                state,
+                query,
+                keys,
+                values,
+                operands,
+                place,
+                limits,
+                columns,
+                SCORE,
+                True,
+                CAUSAL,
+                KEY_SIZE,
+                VALUE_SIZE,
+                PRECISION,
+            )
+        if len(spans) > 0:
+            is_low = tl.min(tl.where(position < queries, state[0], 0.0)) <= FAR_ABOVE_HIDDEN
+            inner = around
+            around = (tl.where(is_low, outer[0], inner[0]), tl.where(is_low, outer[1], inner[1]))
     index = (batch * splits + split, head, position, value_lanes)
     store_state(target, state, index, (key_heads * GROUP, queries, VALUE_SIZE), ZERO_EMPTY_ROWS)
+
+
+def _may_be_dense(operand: Slot, queries: int) -> bool:
+    return operand.shape[-2] == queries and operand.shape[-1] > 1
 
 
 def _plan_launches(
@@ -125,7 +245,9 @@ def _plan_launches(
     caches: list[Slot],
     past: list[Slot],
     sinks: list[Slot],
+    spans: list[Slot],
     score: str,
+    open_score: str,
     causal: bool,
     zero_empty_rows: bool,
     rotary_width: int,
@@ -147,7 +269,7 @@ def _plan_launches(
     result = plan.empty(shape, q.dtype, RESULT_ORDER)
     plan.results = [result]
 
-    operand_bytes = sum(operand.dtype.itemsize for operand in operands)
+    operand_bytes = sum(each.dtype.itemsize for each in operands if _may_be_dense(each, queries))
     tile = attention_tile(plan.card, queries * group, *sizes, q.dtype.itemsize, operand_bytes)
     row_blocks = ceil_div(queries * group, tile.rows)
     pending: list[tuple[Slot, Slot | None]] = list(
@@ -182,6 +304,7 @@ def _plan_launches(
         new=[*new_views, None, None][:2],
         past=[*past_views, None, None][:2],
         sinks=[sink.by_row(batch, heads, queries) for sink in sinks],
+        spans=[each.batched(batch, heads, queries, SPAN_WIDTH).scattered() for each in spans],
         target=target,
         key_heads=key_heads,
         queries=queries,
@@ -195,6 +318,7 @@ def _plan_launches(
         KEY_LANES=lanes_for(sizes[0]),
         VALUE_LANES=lanes_for(sizes[1]),
         SCORE=triton_function(score),
+        OPEN_SCORE=triton_function(open_score if spans else score),
         CAUSAL=causal,
         ZERO_EMPTY_ROWS=zero_empty_rows,
         Q_ROTATION=q_rotation,
@@ -208,7 +332,10 @@ def _plan_launches(
 
 def plan_attention(plan: Plan, *arguments: Any) -> None:
     _plan_launches(plan, *arguments)
-    ((q, k, v), operands, q_tables, k_tables, caches, _, sinks), settings = arguments[:7], arguments[7:]
+    ((q, k, v), operands, q_tables, k_tables, caches, _, sinks, spans), settings = (
+        arguments[:8],
+        arguments[8:],
+    )
     (batch, _, queries, _), length = q.shape, k.shape[2]
     if length < 2 or (caches and caches[0].shape[2] != length):
         return  # Decode steps meet their few kernels within 16 tokens.
@@ -231,6 +358,7 @@ def plan_attention(plan: Plan, *arguments: Any) -> None:
                 resized(caches, length, other),
                 [],
                 resized(sinks, queries, rows),
+                resized(spans, queries, rows),
                 *settings,
             )
 
@@ -254,6 +382,8 @@ def launch(
     past: list[Tensor],
     cache: str,
     sinks: Sequence[Tensor] = (),
+    spans: Sequence[Tensor] = (),
+    open_score: str = "",
 ) -> list[Tensor]:
     caches = []
     if cache != "none":
@@ -262,6 +392,6 @@ def launch(
         caches = [keys, values]
         if holds_past_keys and holds_past_values:
             past = []
-    groups = ((q, k, v), operands, q_tables, k_tables, caches, past, sinks)
-    settings = (score, causal, zero_empty_rows, rotary_width, interleaved, dot_precision(q.dtype))
+    groups = ((q, k, v), operands, q_tables, k_tables, caches, past, sinks, spans)
+    settings = (score, open_score, causal, zero_empty_rows, rotary_width, interleaved, dot_precision(q.dtype))
     return run(plan_attention, groups, *settings) + caches

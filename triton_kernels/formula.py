@@ -2,6 +2,8 @@
 
 A formula is Python syntax over the inputs `x0`, `x1`, ...: assignments to `t0`, `t1`, ..., then the
 result, as in `t0 = x0 + x2; t0 * sigmoid(t0) * x1`. Each operator says what its inputs are.
+
+Floats compute in float32. Integers stay exact, and `real` makes floats of them.
 """
 
 import ast
@@ -12,6 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -23,11 +26,22 @@ def _accepting_numbers(function: Callable[[Tensor, Tensor], Tensor]) -> Callable
     return call
 
 
-_AS_IN_TORCH = "abs ceil cos erf exp expm1 floor log log1p rsqrt sigmoid sin sqrt tanh where"
+def _where(condition: Tensor, if_true: Any, if_false: Any) -> Tensor:
+    if isinstance(if_true, float) and isinstance(if_false, float):  # They would take the default dtype.
+        if_true = condition.new_full((), if_true, dtype=torch.float32)
+    return torch.where(condition, if_true, if_false)
+
+
+_AS_IN_TORCH = "abs ceil cos erf exp expm1 floor log log1p rsqrt sigmoid sin sqrt tanh"
 VOCABULARY: dict[str, Any] = {
     **{name: getattr(torch, name) for name in _AS_IN_TORCH.split()},
+    "where": _where,
     "maximum": _accepting_numbers(torch.maximum),
     "minimum": _accepting_numbers(torch.minimum),
+    "gelu": F.gelu,
+    "gelu_by_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+    "real": Tensor.float,
     "round_to_float16": lambda x: x.to(torch.float16).to(x.dtype),
     "round_to_bfloat16": lambda x: x.to(torch.bfloat16).to(x.dtype),
     "inf": math.inf,
@@ -59,17 +73,17 @@ def function_source(formula: str) -> str:
 
 
 @functools.cache
-def _torch_function(formula: str) -> Callable[[Sequence[Tensor]], Tensor]:
+def torch_function(formula: str) -> Callable[[Sequence[Any]], Any]:
     namespace = dict(VOCABULARY)
     exec(function_source(formula), namespace)
     return namespace["formula"]
 
 
 def widened(tensor: Tensor) -> Tensor:
-    """`tensor` in the precision that formulas compute in. Masks stay boolean."""
-    return tensor if tensor.dtype in (torch.bool, torch.float64) else tensor.float()
+    """`tensor` in the precision that formulas compute in. Masks and integers stay as they are."""
+    return tensor.float() if tensor.is_floating_point() and tensor.dtype != torch.float64 else tensor
 
 
 def evaluate(formula: str, *inputs: Tensor) -> Tensor:
     """The result has the shape of the first input."""
-    return _torch_function(formula)([widened(tensor) for tensor in inputs]).expand(inputs[0].shape)
+    return torch_function(formula)([widened(tensor) for tensor in inputs]).expand(inputs[0].shape)

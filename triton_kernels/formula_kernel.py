@@ -34,6 +34,37 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def gelu(x: tl.tensor) -> tl.tensor:
+    """The normal distribution's tail as 2 ** polynomial, at half the cost of `erf`.
+
+    The fit is minimax, within 2e-8 of the tail times max(1, |x|), and falls for ever beyond its range.
+    """
+    size = tl.abs(x)
+    power = -1.91704342e-4 + size * (-1.61293513e-4 + size * (3.37377507e-5 + size * -2.33494372e-6))
+    power = -1.15110604 + size * (
+        -0.459198281 + size * (-0.0525336139 + size * (7.12686621e-3 + size * power))
+    )
+    tail = tl.exp2(size * power - 1)
+    return x * tl.where(x > 0, 1 - tail, tail)
+
+
+@triton.jit
+def gelu_by_tanh(x: tl.tensor) -> tl.tensor:
+    # (1 + tanh(u)) / 2 = sigmoid(2u), and the factor is 2 * sqrt(2 / pi).
+    return x * tl.sigmoid((x + x * x * x * 0.044715) * 1.5957691216057308)
+
+
+@triton.jit
+def silu(x: tl.tensor) -> tl.tensor:
+    return x * tl.sigmoid(x)
+
+
+@triton.jit
+def real(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.float32)
+
+
+@triton.jit
 def maximum(left: tl.tensor, right: tl.tensor) -> tl.tensor:
     return tl.maximum(left, right, propagate_nan=tl.PropagateNan.ALL)
 
@@ -57,6 +88,10 @@ _DEFINED_HERE = {
     "expm1": expm1,
     "log1p": log1p,
     "tanh": tanh,
+    "gelu": gelu,
+    "gelu_by_tanh": gelu_by_tanh,
+    "silu": silu,
+    "real": real,
     "maximum": maximum,
     "minimum": minimum,
     "round_to_float16": round_to_float16,

@@ -24,17 +24,27 @@ def new_site(operator: Any) -> CallSite:
     return _NEW_SITES[operator]()
 
 
-def define_operator(schema: str, reference: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """Defines an inference operator. On CUDA it calls `launch` in the module `<name>_kernel`."""
+def define_operator(
+    schema: str,
+    reference: Callable[..., Any],
+    fake: Callable[..., Any],
+    on_cpu: Callable[..., Any] | None = None,
+) -> Any:
+    """Defines an inference operator. On CUDA it calls `launch` in the module `<name>_kernel`.
+
+    `on_cpu` is a faster form of the reference, which leans on PyTorch's own fused operators.
+    """
+    quick = on_cpu or reference
     name = _LIBRARY.define(schema, tags=(torch.Tag.flexible_layout,))
     launch = Launcher(name, reference)
     _LIBRARY.impl(name, launch, "CUDA")
+    _LIBRARY.impl(name, quick, "CPU")
     _LIBRARY.impl(name, reference, "CompositeExplicitAutograd")
     _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"fxinject::{name}", fake, lib=_LIBRARY)
 
     def direct(*args: Any) -> Any:
-        return launch(*args) if takes_kernels(args[0]) else reference(*args)
+        return (launch if takes_kernels(args[0]) else quick if args[0].is_cpu else reference)(*args)
 
     overloads = getattr(torch.ops.fxinject, name)
     # A replay checks tensors only, so it cannot serve an operator that also takes a size.

@@ -35,11 +35,17 @@ def first_state(
 
 
 @triton.jit
+def _exp(x: tl.tensor) -> tl.tensor:
+    """`tl.exp` spends three more instructions on results below 1e-38."""
+    return tl.exp2(x * 1.4426950408889634)
+
+
+@triton.jit
 def _rescale(peak: tl.tensor, candidate: tl.tensor) -> tl.tuple:
     """The new peak, what to subtract from scores, and the old sums' factor."""
     new_peak = tl.maximum(peak, candidate)
     shift = tl.where(new_peak == -float("inf"), 0.0, new_peak)
-    return new_peak, shift, tl.exp(peak - shift)
+    return new_peak, shift, _exp(peak - shift)
 
 
 @triton.jit
@@ -65,7 +71,7 @@ def attend(
         products = tl.sum(key.to(tl.float32) * query.to(tl.float32), 1, keep_dims=True)
     scores = tl.where(visible, evaluate(SCORE, (products,), operands), -float("inf"))
     peak, shift, factor = _rescale(state[0], tl.max(scores, KEYS_AXIS, keep_dims=True))
-    weights = tl.exp(scores - shift)
+    weights = _exp(scores - shift)
     mass, mixed = state[1] * factor + tl.sum(weights, KEYS_AXIS, keep_dims=True), state[2] * factor
     if ON_TENSOR_CORES:
         mixed = dot(weights.to(value.dtype), value, mixed, PRECISION)
@@ -122,7 +128,7 @@ def fxinject_attention_merge(
         masses = load(parts[2], (part, head, position), (end, heads, queries))
         peaks = tl.where(part < end, peaks, -float("inf"))
         peak, shift, factor = _rescale(peak, tl.max(peaks, 0, keep_dims=True))
-        weights = tl.exp(peaks - shift)
+        weights = _exp(peaks - shift)
         mass = mass * factor + tl.sum(weights * masses, 0, keep_dims=True)
         mixed = mixed * factor + tl.sum(weights * sums, 0, keep_dims=True)
     index = (batch, head, position, lanes)

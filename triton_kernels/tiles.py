@@ -31,6 +31,9 @@ class Tile(NamedTuple):
     """Whether the next kernel of a chain may start only once the previous one has ended."""
 
 
+SPANS_TILE = Tile(8, 0, 128, warps=4)
+"""Seven running values for each of a thread's eight keys fit in registers."""
+
 _LARGE_HEAD = 256
 _LARGE_HEAD_TILE = Tile(16, 0, 32, warps=8, stages=2)
 """With more rows, or fewer warps, the sums of larger heads would not fit in registers."""

@@ -25,6 +25,7 @@ from fxinject.triton_kernels import (
     rotary_kernel,
     routing_kernel,
     runner,
+    spans_kernel,
 )
 from fxinject.triton_kernels.card import KNOWN_CARDS
 from fxinject.triton_kernels.chaining import chained_launches
@@ -57,7 +58,9 @@ def attention(dtype, queries, past_length, size):
     tables, past = [empty(1, queries)] * 2, [empty(2, past_length)] * 2 if past_length else []
     q, k = empty(8, queries), empty(2, queries)
     score = "where(x1, x0 * 0.125 + x2, -inf)"
-    attention_kernel.launch(q, k, k, operands, score, False, True, tables, tables, size, False, past, "copy")
+    summary = [] if queries == 1 else spans_kernel.launch(operands[0], [], "where(x1, 0.0, -inf)")
+    rest = (tables, tables, size, False, past, "copy", [], summary, "x0 * 0.125 + x2")
+    attention_kernel.launch(q, k, k, operands, score, False, True, *rest)
 
 
 def attention_step(dtype, batch, group, most_keys, size, beams=False):
@@ -111,6 +114,7 @@ def make_calls(half):
         linear(half, 8, 4096, 4096)
         linear(half, 40, 4096, 4096)
         linear(torch.float32, 8, 4096, 4096, gated=True)
+        attention(half, 512, 0, 128)
         experts(half, 1)
         experts(half, 1, interleaved=True)
         experts(half, 16, interleaved=True)
@@ -125,7 +129,6 @@ def make_calls(half):
     experts(torch.float32, 4096)
     attention(half, 1, 2047, 128)
     attention(half, 1, 127, 256)
-    attention(half, 512, 0, 128)
     attention(half, 512, 0, 256)
     attention(torch.float32, 512, 0, 256)
 

@@ -9,12 +9,20 @@ import random
 
 import torch
 
-from fxinject.triton_kernels import attention_kernel, attention_step_kernel, builder, linear_kernel, runner
+from fxinject.triton_kernels import (
+    attention_kernel,
+    attention_step_kernel,
+    builder,
+    linear_kernel,
+    runner,
+    spans_kernel,
+)
 from fxinject.triton_kernels.card import KNOWN_CARDS
 from fxinject.triton_kernels.chaining import chained_launches
 from tests.kernels.build_for_card import NORM, pretend_to_have
 
 HALF, SCORE = torch.bfloat16, "where(x1, x0 * 0.125, -inf)"
+CAUSAL = "(x2 <= x1) & x3"
 
 
 def empty(*shape, dtype=HALF):
@@ -31,7 +39,11 @@ def layer(batch, length, keys, decoding):
         state = (empty(3, dtype=torch.int64), empty(dtype=torch.int64), None, 0, keys)
         attention_step_kernel.launch(q, [k, v], masks, SCORE, True, *rotation, *state, 8, 64)
     else:
-        attention_kernel.launch(q, k, v, masks, SCORE, False, True, *rotation, [], "grow")
+        rows, columns = (empty(1, 1, *shape, dtype=torch.int64) for shape in ((length, 1), (1, keys)))
+        masks = [rows, columns, empty(batch, 1, 1, keys, dtype=torch.bool)]
+        summary = spans_kernel.launch(masks[0], masks[1:], f"where({CAUSAL}, 0.0, -inf)")
+        score, rest = f"where({CAUSAL}, x0 * 0.125, -inf)", ([], "grow", [], summary, "x0 * 0.125")
+        attention_kernel.launch(q, k, v, masks, score, False, True, *rotation, *rest)
     linear_kernel.launch(x, weights[:1], [], [x], "x0 + x1", HALF, [], "", False, False)
 
 

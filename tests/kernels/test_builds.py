@@ -7,7 +7,7 @@ import pytest
 
 from fxinject.triton_kernels.card import KNOWN_CARDS
 
-NAMES = ("norm", "linear", "rotary_append", "attention", "attention_step", "attention_merge")
+NAMES = ("norm", "linear", "rotary_append", "spans", "attention", "attention_step", "attention_merge")
 EXPERTS = ("routing", *(f"experts_{name}" for name in ("up", "down", "sort", "product", "mix")))
 KERNELS = {f"fxinject_{name}" for name in (*NAMES, *EXPERTS, "all_reduce", "all_gather")}
 
@@ -34,7 +34,7 @@ def test_every_kernel_builds_and_fits_in_shared_memory(card, dtype, pytestconfig
         or not KNOWN_CARDS[card].has_tensor_cores
     )
     waiting = {each["kernel"] for each in built if each["waits"]}
-    assert waiting == (KERNELS - {"fxinject_attention"} if KNOWN_CARDS[card].capability >= 90 else set())
+    assert waiting == (KERNELS if KNOWN_CARDS[card].capability >= 90 else set())
 
 
 def test_new_sizes_soon_stop_building_kernels(pytestconfig):

@@ -11,6 +11,8 @@ SPECIAL = {
     "where": "where((x0 > 0.5) | (x0 <= -1.0) & (x0 != -30.0), x0, 2.0)",
     "maximum": "maximum(x0, 0.0)",
     "minimum": "minimum(1.0, x0)",
+    "gelu": "gelu(minimum(abs(x0), 300.0))",  # PyTorch's own lose their digits where x is far below zero.
+    "gelu_by_tanh": "gelu_by_tanh(minimum(abs(x0), 300.0))",
     "inf": "where(x0 > 0.0, -inf, inf)",
     # Exact in bfloat16, since Triton's interpreter truncates where a GPU rounds.
     "round_to_bfloat16": "round_to_bfloat16(floor(x0) * 1.001953125)",
@@ -24,6 +26,15 @@ def test_kernels_and_references_agree_on_each_function(name):
     x, formula = torch.stack([magnitudes, -magnitudes]).to(DEVICE), SPECIAL.get(name, f"{name}(x0)")
     (result,) = norm_kernel.launch(x, None, [], formula, False, x.dtype)
     torch.testing.assert_close(result, evaluate(formula, x), equal_nan=True, rtol=5e-6, atol=1e-30)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("name", ["gelu", "gelu_by_tanh"])
+def test_gelu_is_as_exact_as_float32_allows(name):
+    far = torch.logspace(1, 38, 48)
+    x = torch.cat([torch.linspace(-10, 10, 4000), far, -far])[None].to(DEVICE)
+    (result,) = norm_kernel.launch(x, None, [], f"{name}(x0)", False, x.dtype)
+    torch.testing.assert_close(result.double(), evaluate(f"{name}(x0)", x.double()), rtol=3e-7, atol=2e-7)
 
 
 @pytest.mark.parametrize(
