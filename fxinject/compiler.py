@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from . import store
+from . import cuda_graphs, store
 from .capture import CannotCapture, capture, require_plain_tensors
 from .gradients import needs_gradients, with_gradients
 from .indices import check_lookups
@@ -23,9 +23,11 @@ from .passes.direct import collapse_views, note_call_forms
 from .passes.mutation import writes_an_input
 from .passes.nodes import NearMiss, is_fused
 from .passes.pipeline import rewrite
+from .passes.replayable import has_stable_weights, obstacle_to_a_plain_call
 from .passes.sharding import Sharding
 from .passes.stepping import Stepping
 from .progress import stage
+from .replays import Replays
 from .report import Miss, Report, combined, first_line, publish
 from .stock import as_stock, has_no_transformer, may_attend
 from .subclasses import OnPlainParts, opened
@@ -81,6 +83,8 @@ class Facts:
     sharding: Sharding | None
     can_run_twice: bool = False
     for_inductor: bool = False
+    against_replay: str | None = None
+    has_stable_weights: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,7 +112,12 @@ class Compiler:
             report = Report(missed=[Miss("graph", "it holds no attention, so Inductor compiles all of it")])
             if compiled := as_stock(graph, inputs, self.mode, facts.report):
                 self.tally.add(report)
-                return compiled
+                is_plain = self.mode in (None, "default") and plain is graph and not needs_gradients(inputs)
+                return (
+                    Replays(compiled, compiled, inputs, False)
+                    if is_plain and self._replays(inputs, facts)
+                    else compiled
+                )
         compiled = self._lowered(module, parts, facts)
         self.tally.add(facts.report)
         if facts.sharding:
@@ -176,8 +185,27 @@ class Compiler:
                 compiled = through_inductor(module, examples, facts.report, bool(facts.stepping))
         else:
             compiled = directly(module)
+        # Chained kernels are other builds.
         builds_first = facts.can_run_twice and has_triton()
-        return building_first(compiled, inputs) if builds_first else compiled
+        plain, chained = (building_first(compiled, inputs) if builds_first else compiled for _ in range(2))
+        return (
+            Replays(plain, chained, inputs, facts.has_stable_weights)
+            if self._replays(inputs, facts)
+            else plain
+        )
+
+    def _replays(self, inputs: Sequence[Any], facts: Facts) -> bool:
+        if (
+            not self.options.replay
+            or self.generates
+            or facts.stepping
+            or self.team
+            or not cuda_graphs.can_record(inputs)
+        ):
+            return False
+        if facts.against_replay:
+            log.info("No call of this graph is replayed, because %s.", facts.against_replay)
+        return not facts.against_replay
 
     def _allows_inductor(self, inputs: Sequence[Any]) -> bool:
         return runs_on_cuda(inputs) if self.options.inductor is None else self.options.inductor
@@ -198,6 +226,9 @@ class Compiler:
             facts.can_run_twice = any(map(is_fused, calls)) and not any(map(has_effect, calls))
             if stepping:
                 stepping(graph)
+            else:
+                facts.against_replay = obstacle_to_a_plain_call(graph)
+            facts.has_stable_weights = has_stable_weights(graph)
             may_skip = self.generates and not self.options.inductor
             pays = not may_skip or inductor_pays_in_generate(graph)
             facts.for_inductor = self._allows_inductor(inputs) and pays

@@ -20,6 +20,8 @@ class Options:
     """Whether Inductor compiles what no rule matched. By default it does on CUDA."""
     tensor_parallel: bool | DeviceMesh = False
     """Shards the model over the default process group, or over a mesh with one dimension."""
+    replay: bool = True
+    """Whether small calls outside `generate` are replayed from CUDA graphs."""
 
     def __post_init__(self) -> None:
         names: Any = [self.disable] if isinstance(self.disable, str) else self.disable
@@ -30,6 +32,8 @@ class Options:
         object.__setattr__(self, "disable", tuple(sorted({name.lower() for name in names})))
         if not isinstance(self.inductor, bool | None):
             raise ValueError(f"fxinject: option 'inductor' takes True, False or None; got {self.inductor!r}")
+        if not isinstance(self.replay, bool):
+            raise ValueError(f"fxinject: option 'replay' takes True or False; got {self.replay!r}")
         ranks = self.tensor_parallel
         if not (isinstance(ranks, bool) or (isinstance(ranks, DeviceMesh) and ranks.ndim == 1)):
             raise ValueError(
@@ -43,7 +47,7 @@ def _listed(names: Collection[str]) -> str:
 
 
 def parse_options(mode: str | None = None, options: Options | Mapping[str, Any] | None = None) -> Options:
-    """Reads `torch.compile`'s arguments. Inductor's modes are accepted, and all mean the same here."""
+    """Reads `torch.compile`'s arguments. Inductor's modes are accepted, and all fuse alike."""
     if mode is not None and mode not in _MODES:
         raise ValueError(f"fxinject: unknown mode {mode!r}; valid modes are {_listed(_MODES)}")
     if isinstance(options, Options):
@@ -53,4 +57,4 @@ def parse_options(mode: str | None = None, options: Options | Mapping[str, Any] 
         raise ValueError(f"fxinject: options must be an Options or a dict with keys out of {_listed(valid)}")
     if unknown := [name for name in options or {} if name not in valid]:
         raise ValueError(f"fxinject: unknown option {_listed(unknown)}; valid options are {_listed(valid)}")
-    return Options(**(options or {}))
+    return Options(replay=False) if mode == "max-autotune-no-cudagraphs" else Options(**(options or {}))

@@ -59,6 +59,18 @@ restrided = _guards._reinterpret_tensor
 empty_strided_on_current_gpu = _guards._empty_strided_cuda
 empty_strided_on_cpu = _guards._empty_strided_cpu
 current_gpu = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)  # CPU builds lack it.
+current_raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """In one launch, where the dtypes and layouts allow."""
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
+def is_weight(example: Tensor) -> bool:
+    """Whether Dynamo has found one of a graph's inputs among a module's parameters and buffers."""
+    return isinstance(example, torch.nn.Parameter) or hasattr(example, "_dynamo_static_input_type")
 
 
 def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
@@ -436,7 +448,8 @@ def size_carrier(size: int, varies: bool) -> Tensor:
 def _compile_inner_frames_again() -> None:
     """A `fullgraph` call switches that off for the whole process, and then puts back what it found. Two that
     overlap in threads would leave it off, and nothing after a graph break would ever be compiled."""
-    eval_frame.set_eval_frame_override(eval_frame._EvalFrameOverride.NONE)
+    frames: Any = eval_frame
+    frames.set_eval_frame_override(frames._EvalFrameOverride.NONE)
 
 
 @contextlib.contextmanager

@@ -14,23 +14,18 @@ import torch
 from torch import SymInt
 from torch.fx import Graph, Node
 
-from ..torch_internals import arguments
-from ..triton_kernels.linear import linear
 from .builder import Builder, hoist, replace
 from .cleanup import clean_up
 from .layout import refresh
 from .lengths import Lengths
 from .nodes import (
     CAT,
-    VIEWS,
     NearMiss,
     aten,
     calls,
-    has_tag,
     inputs,
     is_fused,
     is_pinned,
-    is_random,
     is_tensor,
     results,
     shape,
@@ -39,7 +34,8 @@ from .nodes import (
 )
 from .padding import pad
 from .private_writes import remove_private_writes
-from .sizes import data_dependent, inline_sizes, size_text
+from .replayable import obstacle
+from .sizes import inline_sizes, size_text
 from .splits import Share
 from .updates import append_in_place, at_start, carried, new_column, read_in_place
 
@@ -90,7 +86,6 @@ class Stepping:
     length: str = ""
     source_length: str = ""
     """The names of the symbols for these two, or their values if the trace has fixed them."""
-    has_stable_weights: bool = False
     _added: list[tuple[list[str], torch.dtype, torch.device]] = dataclasses.field(default_factory=list)
     _state: list[Node] = dataclasses.field(default_factory=list)
 
@@ -140,7 +135,8 @@ class Stepping:
         graph.output_node().args = ((source(graph.output_node())[0], *(each.new for each in updates)),)
         clean_up(graph)
         _make_constants_on(graph, tokens.device)
-        _require_replayable(graph, tokens.device)
+        if reason := obstacle(graph, tokens.device):
+            raise NearMiss(reason)
 
         length = at_start(graph).call(aten.add.Tensor, newest, 1)
         scalars: Any = ((length_size, length), (source_size, source_length))
@@ -161,9 +157,6 @@ class Stepping:
         self._added = [([*map(size_text, each.shape)], each.dtype, each.device) for each in added]
         # Masks and tables move to the front, so that the fused kernels follow each other directly.
         hoist(graph, _is_leftover)
-        self.has_stable_weights = all(
-            map(_reads_only_inputs_early, graph.find_nodes(op="call_function", target=linear))
-        )
 
     def added_inputs(self, old_inputs: Sequence[Any]) -> list[torch.Tensor]:
         """Examples of them, for a graph that has come from the store. Needs the graph's fake mode."""
@@ -208,30 +201,6 @@ def _make_constants_on(graph: Graph, device: torch.device) -> None:
                 refresh(node)
 
 
-def _require_replayable(graph: Graph, device: torch.device) -> None:
-    if data_dependent(graph):
-        raise NearMiss("a size in it depends on data")
-    for node in graph.nodes:
-        if is_pinned(node):
-            raise NearMiss("it updates a tensor in place")
-        if is_random(node):
-            raise NearMiss("it draws random numbers")
-        if has_tag(node, torch.Tag.data_dependent_output):
-            raise NearMiss("it reads a value on the host")
-        if is_tensor(node) and node.users and value(node).device != device:
-            raise NearMiss("it uses tensors on more than one device")
-
-
 def _is_leftover(node: Node) -> bool:
     stays = is_fused(node) or node.target in (aten.index_copy_.default, aten.copy_.default)
     return node.op in ("call_function", "get_attr") and not stays
-
-
-def _reads_only_inputs_early(node: Node) -> bool:
-    """See `chaining.py`."""
-
-    def is_input(each: Node) -> bool:
-        return is_input(source(each)) if calls(each, *VIEWS) else each.op == "placeholder"
-
-    given = arguments(node)
-    return all(map(is_input, filter(None, [*given["weights"], *given["biases"], *given["norm_operands"]])))

@@ -22,6 +22,7 @@ from fxinject.triton_kernels.card import dot_precision
         "torch._inductor.ir:FallbackKernel.codegen_kwargs",
         "torch:_TorchCompileInductorWrapper",
         "torch:_C._dispatch_keys",
+        "torch:_foreach_copy_",
         "torch.overrides:_get_current_function_mode_stack",
         "torch.fx.experimental.proxy_tensor:TorchFunctionMetadataMode",
         "torch.fx._symbolic_trace:is_fx_symbolic_tracing",

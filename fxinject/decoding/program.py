@@ -50,6 +50,7 @@ class Program:
     others: Callable[[dict[str, int]], bool] | None
     """What the trace assumed about the length and the source: linear inequalities, and all else."""
     sharding: Sharding | None
+    has_stable_weights: bool
     failed_recordings: int = 0
 
     @property
@@ -150,7 +151,9 @@ class _StepCompiler(Compiler):
         weight_bytes = sum(each.nbytes for each in inputs if isinstance(each, torch.nn.Parameter))
         # The same on all ranks, since it decides how many steps are queued.
         weight_bytes //= self.team.size if self.team else 1
-        return Program(run, stepping, weight_bytes, symbols, *checks, facts.sharding)
+        return Program(
+            run, stepping, weight_bytes, symbols, *checks, facts.sharding, facts.has_stable_weights
+        )
 
 
 class Programs:

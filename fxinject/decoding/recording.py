@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..cuda_graphs import record
 from ..passes.stepping import CACHES, PLACE_WIDTH, Role
 from ..report import first_line
 from ..search import Kind, make_search
@@ -15,7 +16,6 @@ from ..torch_internals import autocast_disabled, profiler_range
 from ..triton_kernels.chaining import chained_launches
 from ..triton_kernels.fallback import kernels_only
 from .program import Step
-from .replay import record
 from .state import State
 
 log = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ class Recording:
             self.source_length.fill_(source_length)
 
     def _work(self, inputs: list[Any]) -> None:
-        with chained_launches(self._program.stepping.has_stable_weights), autocast_disabled(), kernels_only():
+        with chained_launches(self._program.has_stable_weights), autocast_disabled(), kernels_only():
             (logits,) = self._program.run(*inputs, *self._own_inputs)
             if self.logits is not None:
                 self.logits.copy_(logits)

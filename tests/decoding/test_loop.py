@@ -13,7 +13,8 @@ import torch
 import transformers as hf
 
 import fxinject
-from fxinject.decoding import loop, program, recording, replay
+from fxinject import cuda_graphs
+from fxinject.decoding import loop, program, recording
 from fxinject.transformers_internals import layers_of
 from tests.models import assert_generates_as_eager, build, compiled, generate, padded_batch
 from tests.support import DEVICE, needs_gpu, operators_run
@@ -426,7 +427,7 @@ def test_a_capture_that_fails_leaves_later_ones_working(llama):
     generate(llama[0], **padded_batch())
     x = torch.zeros(1, device=DEVICE)
     with pytest.raises(RuntimeError):
-        replay.record(lambda: (x + 1).item(), x.device)
-    replay.record(lambda: x.copy_(x + 1), x.device).replay()
+        cuda_graphs.record(lambda: (x + 1).item(), x.device)
+    cuda_graphs.record(lambda: x.copy_(x + 1), x.device).replay()
     assert x.item() == 1
     assert_same_output(llama, **padded_batch((4,) * 6), do_sample=True)

@@ -4,13 +4,14 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
 
 import torch
 
-from ..garbage import no_collection
-from ..search import GENERATOR_LOCK
-from ..torch_internals import leave_pool
+from .garbage import no_collection
+from .search import GENERATOR_LOCK
+from .torch_internals import current_gpu, current_raw_stream, leave_pool
 
 _CAPTURING = threading.Lock()
 _FAILED: list[torch.cuda.CUDAGraph] = []
@@ -28,6 +29,25 @@ class _Lane:
 @functools.cache
 def _lane(stream: torch.cuda.Stream) -> _Lane:
     return _Lane(stream.device)
+
+
+def can_record(inputs: Sequence[Any]) -> bool:
+    return any(isinstance(each, torch.Tensor) and each.is_cuda for each in inputs)
+
+
+def current_lane(device: torch.device) -> Hashable | None:
+    """Tells the streams apart. None if nothing may be replayed now, as within the caller's own capture."""
+    if device.index != current_gpu() or torch.cuda.is_current_stream_capturing():
+        return None
+    return current_raw_stream(device.index)
+
+
+def bytes_ever_allocated(device: torch.device) -> int:
+    return torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]["allocated"]
+
+
+def bytes_reserved(device: torch.device) -> int:
+    return torch.cuda.memory_stats_as_nested_dict(device)["reserved_bytes"]["all"]["current"]
 
 
 @contextlib.contextmanager
