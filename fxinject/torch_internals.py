@@ -43,6 +43,7 @@ COMPILED_CALL = "_compiled_call_impl"
 GET_DATA = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
 NATIVE_ATTENTION = torch._native_multi_head_attention
 NATIVE_ENCODER_LAYER = torch._transformer_encoder_layer_fwd
+flash_attention_on_cpu = torch._scaled_dot_product_flash_attention_for_cpu
 autocast_disabled = torch._C._DisableAutocast
 dynamo_settings = torch._dynamo.config.patch  # type: ignore[attr-defined]
 real_tensors = _disable_current_modes

@@ -70,8 +70,8 @@ def read_formula(formula: str, inputs: Sequence[Basic]) -> Basic:
         match node:
             case ast.Name(name):
                 return names[name]
-            case ast.Constant():
-                return number(node.value)
+            case ast.Constant(float(given)):
+                return number(given)
             case ast.UnaryOp(ast.USub(), magnitude):  # Only numbers have a sign.
                 return -read(magnitude)
             case ast.BinOp(left, operator, right) | ast.Compare(left, [operator], [right]):

@@ -16,26 +16,16 @@ With `cache` set to "copy" or "grow" (see `cache.py`), the operator returns `[re
 """
 
 import functools
-import math
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from . import rotary
 from .cache import growing_strides, make_room
-from .formula import evaluate, widened
+from .mixing import empty_result, mix, mix_on_cpu
 from .registry import define_operator
-from .sdpa import by_sdpa
-from .spans import finite_keys
 
 LARGEST_HEAD = 512
-RESULT_ORDER = (0, 2, 1, 3)
-"""The result's axes in memory: heads side by side, as the projection that follows reads them."""
-
-_MOST_SCORES_AT_ONCE = 2**25
-_MOST_ROWS_AT_ONCE = 256
-"""Fewer rows have fewer keys between them under a causal mask, but make for smaller products."""
 
 
 def _appended(past: Tensor | None, new: Tensor, grows: bool) -> Tensor:
@@ -45,40 +35,6 @@ def _appended(past: Tensor | None, new: Tensor, grows: bool) -> Tensor:
         cache[:, :, :past_length] = past
     cache[:, :, past_length:] = new
     return cache
-
-
-def _empty_result(q: Tensor, v: Tensor) -> Tensor:
-    shape = (*q.shape[:3], v.shape[3])
-    return torch.empty_permuted(shape, RESULT_ORDER, dtype=q.dtype, device=q.device)
-
-
-def _by_softmax(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    operands: list[Tensor],
-    score: str,
-    hidden: Tensor | None,
-    zero_empty_rows: bool,
-    sinks: list[Tensor],
-) -> Tensor:
-    (batch, heads, queries, size), (key_heads, length) = q.shape, k.shape[1:3]
-    grouped = (batch, key_heads, heads // key_heads * queries)
-    products = widened(q).reshape(*grouped, size) @ widened(k).mT
-    scores = evaluate(score, products.view(batch, heads, queries, length), *operands)
-    if hidden is not None:
-        scores = scores.masked_fill(hidden, -math.inf)
-    if sinks:
-        scores = torch.cat([scores, sinks[0].expand(batch, heads, queries, 1)], -1)
-    weights = scores.softmax(-1)[..., :length]
-    if zero_empty_rows:
-        weights = weights.masked_fill(scores.isneginf().all(-1, keepdim=True), 0)
-    return (weights.reshape(*grouped, length) @ widened(v)).view(batch, heads, queries, v.shape[3])
-
-
-def _part(x: Tensor, rows: slice, keys: slice) -> Tensor:
-    """Of something that broadcasts to the scores."""
-    return x[:, :, rows if x.shape[2] > 1 else slice(None), keys if x.shape[3] > 1 else slice(None)]
 
 
 def reference(
@@ -101,7 +57,6 @@ def reference(
     *,
     is_quick: bool = False,
 ) -> list[Tensor]:
-    """If it `is_quick`, it reads the spans on the host and leaves what it can to SDPA."""
     if q_tables:
         q = rotary.reference(q, q_tables[0], q_tables[1], rotary_width, interleaved)
     if k_tables:
@@ -110,31 +65,15 @@ def reference(
         k = _appended(past[0] if past else None, k, cache == "grow")
         v = _appended(past[1] if past else None, v, cache == "grow")
 
-    (batch, heads, queries, _), length = q.shape, k.shape[2]
-    result = _empty_result(q, v)
-    step = max(1, min(_MOST_SCORES_AT_ONCE // max(1, batch * heads * length), _MOST_ROWS_AT_ONCE))
-    for start in range(0, queries if result.numel() else 0, step):
-        rows, keys = slice(start, min(start + step, queries)), slice(0, length)
-        if is_quick and spans:
-            keys = finite_keys(_part(spans[0], rows, slice(None)))
-        hidden = None
-        if causal:
-            keys = slice(keys.start, max(keys.start + 1, min(keys.stop, rows.stop)) if length else 0)
-            positions = torch.arange(max(rows.stop, keys.stop), device=q.device)
-            hidden = positions[keys] > positions[rows, None]
-        parts = [_part(each, rows, keys) for each in operands]
-        given = (q[:, :, rows], k[:, :, keys], v[:, :, keys], parts, score, hidden, zero_empty_rows)
-        mixed = by_sdpa(*given) if is_quick and not sinks else None
-        if mixed is None:
-            mixed = _by_softmax(*given, [_part(each, rows, keys) for each in sinks])
-        result[:, :, rows] = mixed
+    given = (q, k, v, operands, score, causal, zero_empty_rows, sinks)
+    result = mix_on_cpu(*given, spans, open_score) if is_quick else mix(*given)
     return [result] if cache == "none" else [result, k, v]
 
 
 def _fake(q: Tensor, k: Tensor, v: Tensor, *settings: object) -> list[Tensor]:
     *_, past, cache, _, _, _ = settings
     assert isinstance(past, list)
-    results = [_empty_result(q, v)]
+    results = [empty_result(q, v)]
     for number, new in enumerate([] if cache == "none" else [k, v]):
         length = new.shape[2] + (past[number].shape[2] if past else 0)
         shape = (*new.shape[:2], length, new.shape[3])

@@ -15,11 +15,12 @@ import triton.language as tl
 from torch import Tensor
 
 from .access import is_present, load, load_operands
-from .attention import LARGEST_HEAD, RESULT_ORDER
+from .attention import LARGEST_HEAD
 from .cache import make_room
 from .card import dot_precision
 from .chaining_kernel import release_next, wait_for_previous
 from .formula_kernel import triton_function
+from .mixing import RESULT_ORDER
 from .plan import Family, Plan, Slot
 from .rotary_kernel import fill_cache, load_rotated, plan_fill, table_arguments
 from .runner import run

@@ -22,6 +22,7 @@ import torch
 from torch import Tensor
 
 from . import attention, rotary
+from .mixing import RESULT_ORDER
 from .registry import define_operator
 
 
@@ -93,7 +94,7 @@ def reference(
 
 def _fake(q: Tensor, *settings: object) -> list[Tensor]:
     shape = (*q.shape[:3], settings[-2])
-    return [torch.empty_permuted(shape, attention.RESULT_ORDER, dtype=q.dtype, device=q.device)]  # type: ignore[arg-type]
+    return [torch.empty_permuted(shape, RESULT_ORDER, dtype=q.dtype, device=q.device)]  # type: ignore[arg-type]
 
 
 attention_step = define_operator(

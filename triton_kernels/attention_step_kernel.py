@@ -14,10 +14,11 @@ import triton.language as tl
 from torch import Tensor
 
 from .access import load, load_operands, store
-from .attention import LARGEST_HEAD, RESULT_ORDER
+from .attention import LARGEST_HEAD
 from .card import dot_precision
 from .chaining_kernel import release_next, wait_for_previous
 from .formula_kernel import triton_function
+from .mixing import RESULT_ORDER
 from .plan import Family, Plan, Slot, View
 from .rotary_kernel import load_rotated, table_arguments
 from .runner import run

@@ -81,9 +81,10 @@ def torch_function(formula: str) -> Callable[[Sequence[Any]], Any]:
 
 def widened(tensor: Tensor) -> Tensor:
     """`tensor` in the precision that formulas compute in. Masks and integers stay as they are."""
-    return tensor.float() if tensor.is_floating_point() and tensor.dtype != torch.float64 else tensor
+    return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
 
 
 def evaluate(formula: str, *inputs: Tensor) -> Tensor:
     """The result has the shape of the first input."""
-    return torch_function(formula)([widened(tensor) for tensor in inputs]).expand(inputs[0].shape)
+    result = torch_function(formula)([widened(tensor) for tensor in inputs])
+    return result if result.shape == inputs[0].shape else result.expand(inputs[0].shape)

@@ -8,6 +8,8 @@
 Returns `[result]`, or with `keep_normed` `[result, normed]`.
 """
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -30,9 +32,13 @@ def reference(
     prologue: str,
     centred: bool,
     keep_normed: bool,
+    *,
+    is_quick: bool = False,
 ) -> list[Tensor]:
     if prologue:
-        (x,) = norm.reference(x, None, norm_operands, prologue, centred, weights[0].dtype)
+        (x,) = (norm.on_cpu if is_quick else norm.reference)(
+            x, None, norm_operands, prologue, centred, weights[0].dtype
+        )
     pairs = zip(weights, biases or [None] * len(weights), strict=True)
     products = [F.linear(x, weight, bias) for weight, bias in pairs]
     if epilogue:
@@ -65,4 +71,5 @@ linear = define_operator(
     " Tensor[] norm_operands, str prologue, bool centred, bool keep_normed) -> Tensor[]",
     reference,
     _fake,
+    on_cpu=functools.partial(reference, is_quick=True),
 )

@@ -1,12 +1,14 @@
-"""Attention on PyTorch's own fused kernel, for scores that are a multiple of the product plus a bias."""
+"""Attention on PyTorch's fused CPU kernel, for scores that are a multiple of the product plus a bias."""
 
+import functools
 import math
+import re
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from ..torch_internals import flash_attention_on_cpu
 from .formula import VOCABULARY, torch_function, widened
 
 _ABSORBS_ANY_SCORE = -1e30
@@ -15,7 +17,7 @@ _ABSORBS_ANY_SCORE = -1e30
 class _Line:
     """Goes through a formula in place of the product. Whatever would bend it raises a `TypeError`."""
 
-    def __init__(self, slope: float, offset: Any) -> None:
+    def __init__(self, slope: float = 1.0, offset: Any = 0.0) -> None:
         self.slope, self.offset = slope, offset
 
     def __add__(self, other: Any) -> "_Line":
@@ -26,7 +28,7 @@ class _Line:
         )
 
     def __mul__(self, factor: Any) -> "_Line":
-        if not isinstance(factor, float):
+        if not (isinstance(factor, float) and 0 < factor < math.inf):
             return NotImplemented
         return _Line(self.slope * factor, self.offset * factor)
 
@@ -38,18 +40,37 @@ class _Line:
     def __eq__(self, other: object) -> bool:
         raise TypeError  # Python would compare identities.
 
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(name) if name.startswith("__") else TypeError
+    def to(self, dtype: torch.dtype) -> "_Line":
+        raise TypeError
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is torch.where and isinstance(args[0], Tensor):
-            condition, *sides = args
-            lines = [each for each in sides if isinstance(each, _Line)]
-            if any(isinstance(each, float) and each <= _ABSORBS_ANY_SCORE for each in sides):
-                offsets = (each.offset if each is lines[0] else each for each in sides)
-                return _Line(lines[0].slope, VOCABULARY["where"](condition, *offsets))
-        return NotImplemented
+        if function is not torch.where or not isinstance(args[0], Tensor):
+            return NotImplemented
+        condition, *sides = args
+        if not any(isinstance(each, float) and each <= _ABSORBS_ANY_SCORE for each in sides):
+            return NotImplemented
+        (line,) = (each for each in sides if isinstance(each, _Line))
+        return _Line(
+            line.slope, VOCABULARY["where"](condition, *(line.offset if x is line else x for x in sides))
+        )
+
+
+@functools.cache
+def suits_sdpa(score: str, *dtypes: torch.dtype) -> bool:
+    """`dtypes` are the operands'."""
+    operands = (widened(torch.ones(1, dtype=each, device="cpu")) for each in dtypes)
+    try:
+        return isinstance(torch_function(score)([_Line(), *operands]), _Line)
+    except TypeError:
+        return False
+
+
+@functools.cache
+def scale_of(score: str) -> float | None:
+    """If the score is a multiple of the product and no more."""
+    line = not re.search("x[1-9]", score) and suits_sdpa(score) and torch_function(score)([_Line()])
+    return line.slope if line and not line.offset else None
 
 
 def by_sdpa(
@@ -60,20 +81,16 @@ def by_sdpa(
     score: str,
     hidden: Tensor | None,
     zero_empty_rows: bool,
-) -> Tensor | None:
-    """None for any other score."""
-    try:
-        line = torch_function(score)([_Line(1.0, 0.0), *map(widened, operands)])
-    except TypeError:
-        return None
-    if not (isinstance(line, _Line) and 0 < line.slope < math.inf and k.numel()):
-        return None
-    bias = torch.as_tensor(line.offset, dtype=torch.promote_types(q.dtype, torch.float32))
-    if hidden is not None:
-        bias = torch.where(hidden, -math.inf, bias)
-    bias = bias.expand(*(1, 1, 1, *bias.shape[:-1])[-3:], k.shape[2])
-    mask = bias if operands or hidden is not None or line.offset else None
-    result = F.scaled_dot_product_attention(q, k, v, mask, scale=line.slope, enable_gqa=True)
-    if mask is None or zero_empty_rows:
+) -> Tensor:
+    line = torch_function(score)([_Line(), *map(widened, operands)])
+    bias = None
+    if torch.is_tensor(line.offset) or line.offset or hidden is not None:
+        bias = torch.as_tensor(
+            line.offset, dtype=torch.promote_types(q.dtype, torch.float32), device=q.device
+        )
+        bias = bias if hidden is None else torch.where(hidden, -math.inf, bias)
+        bias = bias.expand(*(1, 1, 1, *bias.shape[:-1])[-3:], k.shape[2])
+    result = flash_attention_on_cpu(q, k, v, attn_mask=bias, scale=line.slope)[0]
+    if bias is None or zero_empty_rows:
         return result
     return result.masked_fill_(bias.amax(-1, keepdim=True).isneginf(), math.nan)

@@ -31,6 +31,12 @@ def finite_keys(spans: Tensor) -> slice:
     return slice(start, stop) if start < stop else slice(0, 1)
 
 
+def is_causal(spans: Tensor) -> bool:
+    """Whether each row sees just the keys up to its own number. It reads them on the host."""
+    ends = torch.arange(1, spans.shape[2] + 1, device=spans.device)[:, None]
+    return not spans[..., 0::2].any() and bool((spans[..., 1::2] == ends).all())
+
+
 def _range_of(chosen: Tensor) -> Tensor:
     (found, first), last = chosen.max(-1), chosen.flip(-1).max(-1).indices
     return torch.stack([first.where(found, chosen.shape[-1]), (chosen.shape[-1] - last) * found], -1)

@@ -1,6 +1,7 @@
 """The summary of a mask, and attention that skips by it."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 
 from fxinject.triton_kernels import attention, attention_kernel, spans, spans_kernel
 from tests.kernels.strategies import sizes, tensors
-from tests.support import DEVICE, assert_as_accurate, in_float64, needs_gpu
+from tests.support import DEVICE, assert_as_accurate, in_float64, needs_gpu, operators_run
 
 LOWEST = "-3.4028234663852886e+38"
 # Over a column of positions, a row of them, the padding, and the sequence of each row and each key.
@@ -70,6 +71,33 @@ def test_skipping_changes_no_position(dtype, data, lengths, condition, fill, gro
     expected, exact = (attention.reference(*each)[0] for each in (plain, in_float64(plain)))
     assert_as_accurate(attention_kernel.launch(*plain, summary, opened)[0], expected, exact)
     assert_as_accurate(attention.reference(*plain, summary, opened, is_quick=True)[0], expected, exact)
+
+
+@pytest.mark.parametrize(
+    ("score", "opened", "uses_sdpa"),
+    [
+        ("where(MASK, x0 * 0.25, -inf)", "x0 * 0.25", True),
+        (f"(x0 + where(MASK, real(x2), {LOWEST})) / 4.0", "(x0 + real(x2)) / 4.0", True),
+        ("where(MASK, x0 * 0.25, -70000.0)", "x0 * 0.25", False),
+        ("where(MASK, tanh(x0), -inf)", "tanh(x0)", False),
+        ("where(MASK, x0 * real(x2 + 1) * 0.001, -inf)", "x0 * real(x2 + 1) * 0.001", False),
+        ("where(MASK, round_to_float16(x0), -inf)", "round_to_float16(x0)", False),
+    ],
+)
+@pytest.mark.parametrize("padding", [(0, 800), (790, 800)], ids=["causal", "padded"])
+def test_the_cpu_leaves_straight_scores_to_sdpa(score, opened, uses_sdpa, padding):
+    q, (k, v) = torch.randn(1, 2, 800, 16), torch.randn(2, 1, 1, 800, 16)
+    operands, score = (
+        [each.cpu() for each in structure(800, 800, [padding])],
+        score.replace("MASK", CONDITIONS[0]),
+    )
+    fill = re.search(r"-inf|-[\d.]+(e\+38)?", score)[0]
+    summary = spans.reference(operands[0], operands[1:], f"where({CONDITIONS[0]}, 0.0, {fill})")
+    plain = (q, k, v, operands, score, False, False, [], [], 0, False, [], "none", [])
+    with operators_run() as operators:
+        (result,) = attention.attention(*plain, summary, opened)
+    assert_as_accurate(result, *(attention.reference(*each)[0] for each in (plain, in_float64(plain))))
+    assert bool(operators["aten::_scaled_dot_product_flash_attention_for_cpu"]) == uses_sdpa
 
 
 def attend(q, k, v, operands, mask, bias="0.0"):
