@@ -1,20 +1,20 @@
-"""What a worker process does with one model and one contender."""
+"""What a worker process does with `generate()` of one model and one contender."""
 
-import fcntl
+import functools
 import statistics
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-import transformers as hf
 
 from . import timeline
 from .calls import Contender, seconds
 from .cases import Workload
 from .churn import churn
 from .models import DEVICE, resident_bytes
+from .sharing import Tenant
+from .timeline import Profile
 
 
 class Check(NamedTuple):
@@ -24,44 +24,14 @@ class Check(NamedTuple):
     """None for a pipeline, which returns no logits."""
 
 
-class Profile(NamedTuple):
-    """Per token, like wall time."""
-
-    gpu_ms: float
-    launches: float
-    layer_launches: int
-    description: list[str]
-
-
-class _FileLock:
-    """A lock among processes that a killed one cannot keep."""
-
-    def __init__(self, path: str) -> None:
-        self._file = open(path)  # noqa: SIM115 (lives as long as the process)
-
-    def __enter__(self) -> None:
-        fcntl.flock(self._file, fcntl.LOCK_EX)
-
-    def __exit__(self, *error: object) -> None:
-        fcntl.flock(self._file, fcntl.LOCK_UN)
-
-
-def be_quiet() -> None:
-    hf.logging.set_verbosity_error()
-    warnings.filterwarnings("ignore", ".*Profiler clears events")
-
-
-class Bench:
-    """The parent calls these methods through `processes.Worker`."""
-
+class Bench(Tenant):
     def __init__(self) -> None:
-        be_quiet()
+        super().__init__()
         self._calls: dict[Workload, list[Callable[[], Any]]] = {}
 
-    def take(self, name: str, model: Any) -> bool:
-        self._name, self._model = name, model
-        torch.zeros(1, device=DEVICE)
-        return True
+    @functools.cached_property
+    def _contender(self) -> Contender:
+        return Contender(self._name, self._model)
 
     def start_up(self, workload: Workload) -> list[float]:
         """Seconds from `torch.compile` to the end of the first call, and for the second call."""
@@ -72,22 +42,6 @@ class Bench:
             calls[0]()
 
         return [seconds(first), seconds(calls[0])]
-
-    def share_machine(self, lock: str) -> None:
-        """Prepares to compile beside other workers."""
-        from torch._inductor import config
-        from torch._inductor.runtime.benchmarking import benchmarker
-
-        config.compile_threads = 1  # The workers are the parallelism.
-        self._alone, time_kernel = _FileLock(lock), benchmarker.benchmark_gpu
-
-        def time_kernel_alone(*args: Any, **kwargs: Any) -> Any:
-            """Inductor picks kernels by timing them, which another process's tuning would distort."""
-            with self._alone:
-                return time_kernel(*args, **kwargs)
-
-        benchmarker.benchmark_gpu = time_kernel_alone  # type: ignore[method-assign]
-        self._contender = Contender(self._name, self._model)
 
     def warm(self, workload: Workload) -> Check:
         budgets = [workload.tokens, workload.discount] if workload.discount else [workload.tokens]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from .shapes import MAIN, MIXTURES, OTHERS
+from .shapes import ENCODERS, MAIN, MIXTURES, OTHERS
 
 OURS = "fxinject"
 PEERS = ("eager", "inductor", "inductor-tuned")
@@ -75,7 +75,7 @@ def trials_of(
 
     match case:
         case "generate":
-            return trials(chosen or list(MAIN), [base], peers)
+            return trials([name for name in chosen or MAIN if name not in ENCODERS], [base], peers)
         case "padded":
             return trials([SMALL, LARGE], [replace(base, batch=16, is_padded=True)], peers)
         case "sampling":

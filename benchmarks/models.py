@@ -10,26 +10,27 @@ from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import Whitespace
 
 from .cases import Workload
-from .shapes import SHAPES, TINY
+from .shapes import DEPTHS, ENCODERS, SHAPES, TINY
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def config_for(name: str, is_tiny: bool) -> Any:
+def config_for(name: str, is_tiny: bool, layers: int | None = None) -> Any:
     model_type, settings = SHAPES[name]
-    if is_tiny:
-        known = vars(hf.AutoConfig.for_model(model_type))
-        settings = settings | {setting: size for setting, size in TINY.items() if setting in known}
+    cuts = (TINY if is_tiny else {}) | (dict.fromkeys(DEPTHS, layers) if layers else {})
+    known = vars(hf.AutoConfig.for_model(model_type))
+    settings = settings | {setting: size for setting, size in cuts.items() if setting in known}
     return hf.AutoConfig.for_model(model_type, **settings)
 
 
-def build(name: str, dtype: torch.dtype, is_tiny: bool) -> Any:
-    config = config_for(name, is_tiny)
+def build(name: str, dtype: torch.dtype, is_tiny: bool, layers: int | None = None) -> Any:
+    config = config_for(name, is_tiny, layers)
     auto = hf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else hf.AutoModelForCausalLM
+    auto = hf.AutoModelForSpeechSeq2Seq if config.model_type == "whisper" else auto
     torch.manual_seed(0)
     with torch.device(DEVICE):
-        auto = hf.AutoModelForSpeechSeq2Seq if config.model_type == "whisper" else auto
-        return auto.from_config(config, dtype=dtype).eval()
+        model = (hf.AutoModel if name in ENCODERS else auto).from_config(config, dtype=dtype).eval()
+    return model.get_encoder() if name in ENCODERS and config.is_encoder_decoder else model
 
 
 def tokenizer_for(model: Any) -> Any:
@@ -40,14 +41,22 @@ def tokenizer_for(model: Any) -> Any:
     return hf.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", model_input_names=names)
 
 
+def padding_mask(batch: int, length: int, is_padded: bool) -> torch.Tensor:
+    """Padding is on the left. The rows' lengths fall evenly from the whole length to half of it."""
+    padding = torch.linspace(0, length // 2 * is_padded, batch).long()
+    return (torch.arange(length) >= padding[:, None]).long()
+
+
 def inputs_for(model: Any, workload: Workload) -> dict[str, torch.Tensor]:
-    """With padding, the rows' lengths fall evenly from the whole prompt to half of it."""
     batch, prompt, seeded = workload.batch, workload.prompt, torch.Generator().manual_seed(0)
-    if model.main_input_name == "input_features":
-        shape = (batch, model.config.num_mel_bins, 2 * model.config.max_source_positions)
-        return {"input_features": torch.randn(shape, generator=seeded).to(DEVICE, model.dtype)}
-    padding = torch.linspace(0, prompt // 2 * workload.is_padded, batch).long()
-    mask = (torch.arange(prompt) >= padding[:, None]).long()
+    config, name = model.config, model.main_input_name
+    if name != "input_ids":
+        if name == "pixel_values":
+            shape: tuple[int, ...] = (config.num_channels, config.image_size, config.image_size)
+        else:
+            shape = (config.num_mel_bins, 2 * config.max_source_positions)
+        return {name: torch.randn((batch, *shape), generator=seeded).to(DEVICE, model.dtype)}
+    mask = padding_mask(batch, prompt, workload.is_padded)
     ids = torch.randint(10, 1000, (batch, prompt), generator=seeded) * mask
     return {"input_ids": ids.to(DEVICE), "attention_mask": mask.to(DEVICE)}
 

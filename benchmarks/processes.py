@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import pkgutil
 import time
 import traceback
 from collections import deque
@@ -14,6 +15,8 @@ from unittest import mock
 
 _PRELOADED = (
     "benchmarks.bench",
+    "benchmarks.forward.bench",
+    "benchmarks.kernels.bench",
     "transformers.modeling_utils",
     "transformers.pipelines",
     "torch._inductor.compile_fx",
@@ -28,10 +31,8 @@ def start_fork_server() -> None:
         forkserver.ensure_running()
 
 
-def _serve(parent: Connection) -> None:
-    from .bench import Bench
-
-    bench = Bench()
+def _serve(parent: Connection, kind: str) -> None:
+    bench = pkgutil.resolve_name(kind)()
     with contextlib.suppress(EOFError):
         while True:
             method, arguments = parent.recv()
@@ -44,13 +45,13 @@ def _serve(parent: Connection) -> None:
 
 
 class Worker:
-    """A process that holds a `Bench`, and calls its methods in the order asked."""
+    """A process that holds a `Tenant` of the named kind, and calls its methods in the order asked."""
 
-    def __init__(self, method: str, **environment: str) -> None:
+    def __init__(self, method: str, kind: str = "benchmarks.bench:Bench", **environment: str) -> None:
         context: Any = multiprocessing.get_context(method)
         self.pipe, theirs = context.Pipe()
         self.awaited: deque[Any] = deque()
-        self._process = context.Process(target=_serve, args=(theirs,))
+        self._process = context.Process(target=_serve, args=(theirs, kind))
         with mock.patch.dict(os.environ, environment):
             self._process.start()
         theirs.close()  # So that a worker that dies ends the wait for it.

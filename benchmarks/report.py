@@ -1,11 +1,11 @@
 """Prints a case's results as a Markdown table, with the figures that sum it up."""
 
-import statistics
 from collections.abc import Iterator
 from dataclasses import replace
 
 from .cases import CASES, OURS, Trial
-from .schedule import Result
+from .rounds import Result
+from .tables import heading, row, speed_up, summary
 
 _COLUMNS = (
     *("Model", "Workload", "Runs on", "ms/token", "vs fastest peer", "GPU ms/token", "Of read ceiling"),
@@ -13,21 +13,10 @@ _COLUMNS = (
 )
 
 
-def _speed_up(trial: Trial, results: dict[Trial, Result]) -> float | None:
-    peers = [
-        each.wall_ms for peer, each in results.items() if peer[:2] == trial[:2] and peer.contender != OURS
-    ]
-    return (
-        min(peers) / results[trial].wall_ms
-        if peers and trial.contender == OURS and trial in results
-        else None
-    )
-
-
-def _cells(result: Result, speed_up: float | None, ceiling: float) -> Iterator[str]:
+def _cells(result: Result, ratio: float | None, ceiling: float) -> Iterator[str]:
     profile, error = result.profile, result.check.logit_error
     yield f"{result.wall_ms:.3f}"
-    yield f"{speed_up:.2f}x" if speed_up else ""
+    yield f"{ratio:.2f}x" if ratio else ""
     yield f"{profile.gpu_ms:.3f}" if profile else ""
     yield f"{1e3 * result.bytes_per_token / ceiling / result.wall_ms:.1%}"
     yield from (f"{profile.launches:.0f}", f"{profile.layer_launches or ''}") if profile else ("", "")
@@ -37,18 +26,12 @@ def _cells(result: Result, speed_up: float | None, ceiling: float) -> Iterator[s
 
 
 def report(case: str, trials: list[Trial], results: dict[Trial, Result], ceiling: float) -> Iterator[str]:
-    yield f"\n## {case}: {CASES[case]}\n"
-    yield f"| {' | '.join(_COLUMNS)} |\n" + "|---" * len(_COLUMNS) + "|"
-    speed_ups = {trial: _speed_up(trial, results) for trial in trials}
+    times = {trial: result.wall_ms for trial, result in results.items()}
+    yield heading(f"{case}: {CASES[case]}", *_COLUMNS)
     for trial in trials:
-        cells = _cells(results[trial], speed_ups[trial], ceiling) if trial in results else ["failed"]
-        yield f"| {' | '.join([*map(str, trial), *cells])} |"
-    yield ""
-    if len(known := [each for each in speed_ups.values() if each]) > 1:
-        mean = statistics.geometric_mean(known)
-        yield f"Geometric mean of {len(known)} speed-ups: {mean:.2f}x. The least is {min(known):.2f}x."
-    if failed := sum(trial not in results for trial in trials):
-        yield f"{failed} of {len(trials)} trials failed, and count in no comparison."
+        cells = _cells(results[trial], speed_up(trial, times), ceiling) if trial in results else ["failed"]
+        yield row(*trial, *cells)
+    yield from summary(trials, times)
     for trial in trials:
         greedy = trial._replace(workload=replace(trial.workload, manner="greedy"))
         if trial != greedy and trial.contender == OURS and {trial, greedy} <= results.keys():

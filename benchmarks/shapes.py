@@ -64,7 +64,17 @@ _LARGEST: dict[str, Shape] = {
     "llama-3-70b": ("llama", {**_LLAMA_3, **_sizes(8192, 28672, 80, 64, 8)}),
     "qwen3-30b-a3b": ("qwen3_moe", _QWEN_3),
 }
-SHAPES = MAIN | OTHERS | MIXTURES | _LARGEST
+ENCODERS: dict[str, Shape] = {
+    "bert-base": ("bert", {}),
+    "t5-base-encoder": ("t5", {"d_model": 768, "d_ff": 3072, "num_layers": 12, "num_heads": 12}),
+    "minilm-l6": ("bert", {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6}),
+    "vit-b/16": ("vit", {}),
+    "whisper-small-encoder": OTHERS["whisper-small"],
+    "modernbert-base": ("modernbert", {}),
+    "mpnet-base": ("mpnet", {"max_position_embeddings": 514}),
+}
+SHAPES = MAIN | OTHERS | MIXTURES | _LARGEST | ENCODERS
+DEPTHS = ("num_hidden_layers", "num_layers", "n_layer", "encoder_layers", "decoder_layers")
 
 TINY = {
     **_sizes(64, 96, 2, 4, 2),
@@ -76,5 +86,6 @@ TINY = {
         "attention_types": [[["global", "local"], 1]],
     },
     **{"n_embd": 64, "n_layer": 2, "n_head": 4, "d_model": 64, "num_layers": 2, "num_heads": 4},
+    **{"d_ff": 96, "d_kv": 16, "image_size": 48, "max_source_positions": 30, "local_attention": 8},
 }
 """Replaces whichever of these settings a configuration has, to try the benchmarks out without a GPU."""

@@ -23,6 +23,15 @@ class Event(NamedTuple):
     """How long it ran after all earlier ones had ended. These add up to the time that anything ran."""
 
 
+class Profile(NamedTuple):
+    """Per token or per call, like wall time."""
+
+    gpu_ms: float
+    launches: float
+    layer_launches: int
+    description: list[str]
+
+
 def trace(call: Callable[[], Any], alone: AbstractContextManager) -> list[Event]:
     """Holds `alone` only during the call, since starting and reading a profile take much longer."""
     kind = DEVICE.upper()
@@ -58,19 +67,21 @@ def launches_per_layer(events: list[Event], attentions: int) -> int:
     return len(runs[0]) if runs else 0
 
 
-def describe(events: list[Event], tokens: int) -> Iterator[str]:
+def describe(events: list[Event], units: int, unit: str = "token") -> Iterator[str]:
     """Where the time goes: by kernel, by idle gap, and along the start and the end of the median step."""
     busy, idle, counts = Counter[str](), Counter[str](), Counter(event.name for event in events)
     for before, event in itertools.pairwise([events[0], *events]):
         busy[event.name] += event.busy  # type: ignore[assignment]
         idle[f"{before.name[:45]} -> {event.name[:45]}"] += event.idle  # type: ignore[assignment]
-    yield f"busy, us/token: {busy.total() / tokens:.1f}"
+    yield f"busy, us/{unit}: {busy.total() / units:.1f}"
     for name, time in busy.most_common(10):
-        yield f"{time / tokens:9.1f}  {counts[name] / tokens:6.1f} x {name}"
-    yield f"idle between the first and the last kernel, us/token: {idle.total() / tokens:.1f}"
+        yield f"{time / units:9.1f}  {counts[name] / units:6.1f} x {name}"
+    yield f"idle between the first and the last kernel, us/{unit}: {idle.total() / units:.1f}"
     for gap, time in idle.most_common(5):
-        yield f"{time / tokens:9.1f}  {gap}"
+        yield f"{time / units:9.1f}  {gap}"
     step = list(zip(*_spans_from("fxinject_score", events), strict=True))
+    if not step:
+        return
     yield f"a step has {len(step)} launches; us idle before each, and busy:"
     for place, same in enumerate(step):
         if place < 24 or place >= len(step) - 8:
