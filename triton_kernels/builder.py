@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from triton.runtime import driver
 
-from .plan import Launch, Plan, Slot, View, bound
+from .plan import Descriptor, Launch, Plan, Slot, View, bound
 
 # Triton's compiler and the C compiler do most of their work without the GIL.
 _POOL = ThreadPoolExecutor(min(16, os.cpu_count() or 1), "fxinject-build")
@@ -32,6 +32,17 @@ class _Pointer:
 
     def data_ptr(self) -> int:
         return 16 if self.is_aligned else self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class _Blocks:
+    """All of a descriptor that shapes a kernel. Triton's own class cannot be part of a key."""
+
+    dtype: torch.dtype
+    block: tuple[int, ...]
+
+    def descriptor(self) -> Any:
+        return Descriptor(0, self.block, (self.block[1], 1), self.block).of(_Pointer(self.dtype, True))
 
 
 def _integer_like(number: int, is_aligned: bool) -> int:
@@ -53,12 +64,15 @@ def _stand_ins(launch: Launch, slots: Sequence[Slot]) -> tuple:
     def stand_in(parameter: Any, argument: Any) -> Any:
         if type(argument) is int and not parameter.is_constexpr:
             return _integer_like(argument, argument % 16 == 0 and not parameter.do_not_specialize)
+        if isinstance(argument, Descriptor):
+            return _Blocks(slots[argument.slot].dtype, argument.block)
         return bound(argument, lambda view: _view_like(view, slots[view.slot]))
 
     return tuple(map(stand_in, launch.kernel.params, launch.arguments))
 
 
 def _build(launch: Launch, arguments: tuple, device: int) -> Any:
+    arguments = tuple(each.descriptor() if isinstance(each, _Blocks) else each for each in arguments)
     with torch.cuda.device(device):
         kernel = launch.kernel.warmup(*arguments, grid=(1,), **launch.options)
     # Triton 3.6 compiles a launcher in C. This leaves it in Triton's cache, where the first launch finds it.

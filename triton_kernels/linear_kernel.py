@@ -1,18 +1,24 @@
 """The Triton side of `fxinject::linear`."""
 
-from typing import Any
+from dataclasses import replace
+from itertools import zip_longest
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .access import evaluate, is_present, load, load_operands, store
-from .card import card_of, dot_precision
+from .access import load_operands, store
+from .card import dot_precision
 from .chaining_kernel import release_next, wait_for_previous
 from .formula_kernel import triton_function
-from .linear import reference
-from .linear_tiles import height_classes, linear_tile
+from .linear_blocks_kernel import find_block, find_section, find_split, within_split
+from .linear_cublas import plan_cublas
+from .linear_epilogue_kernel import apply_epilogue, finished_piece, load_biases, plan_epilogue
+from .linear_persistent_kernel import fxinject_linear_persistent
+from .linear_routes import Product, Route, linear_route, route_heights, suits
+from .linear_tiles import epilogue_pieces, linear_tile
 from .norm_kernel import plan_norm
 from .plan import Family, Plan, Slot
 from .products_kernel import (
@@ -23,43 +29,29 @@ from .products_kernel import (
     products_of_one_row,
 )
 from .runner import run
-from .tiles import FEW_ROWS, ceil_div, norm_tile
+from .tiles import Tile, ceil_div, norm_tile
+
+
+class Norm(NamedTuple):
+    """The norm that a product of one row applies itself."""
+
+    operands: list[Slot]
+    formula: str = ""
+    centred: bool = False
+    result: Slot | None = None
+
+
+class UnsuitedRoute(ValueError):
+    """A route was asked for that the card or the tensors' layout rules out."""
 
 
 @triton.jit
-def _find_section(
-    block: tl.tensor, weights: tl.tuple, WIDTHS: tl.constexpr, COLUMNS: tl.constexpr
-) -> tl.tuple:
-    """Which of the side-by-side products a block of columns lies in, and where in it."""
-    pointer, row_stride, depth_stride = weights[0]
-    section, offset, width = tl.full((), 0, tl.int32), tl.full((), 0, tl.int32), WIDTHS[0]
-    for number in tl.static_range(1, len(WIDTHS)):
-        blocks = (WIDTHS[number - 1] + COLUMNS - 1) // COLUMNS
-        beyond = (section == number - 1) & (block >= blocks)
-        block = tl.where(beyond, block - blocks, block)
-        offset = tl.where(beyond, offset + WIDTHS[number - 1], offset)
-        section = tl.where(beyond, number, section)
-        width = tl.where(beyond, WIDTHS[number], width)
-        pointer = tl.where(beyond, weights[number][0], pointer)
-        row_stride = tl.where(beyond, weights[number][1], row_stride)
-        depth_stride = tl.where(beyond, weights[number][2], depth_stride)
-    return (pointer, row_stride, depth_stride), section, block * COLUMNS, offset, width
-
-
-@triton.jit
-def _load_biases(
-    biases: tl.tuple, section: tl.tensor, columns: tl.tensor, width: tl.tensor, GATED: tl.constexpr
-) -> tl.tuple:
-    bias = tl.full((1, 1), -0.0, tl.float32)  # Unlike 0.0, the compiler may drop it from a sum.
-    up_bias = bias
-    for number in tl.static_range(len(biases)):
-        if is_present(biases[number][0]):
-            if GATED and number == 1:
-                up_bias = load(biases[1], (columns[None, :],), (width,)).to(tl.float32)
-            else:
-                wanted = tl.where(section == number, width, 0)
-                bias += load(biases[number], (columns[None, :],), (wanted,)).to(tl.float32)
-    return bias, up_bias
+def _either_view(condition: tl.tensor, first: tl.tuple, second: tl.tuple) -> tl.tuple:
+    return (
+        tl.where(condition, first[0], second[0]),
+        tl.where(condition, first[1], second[1]),
+        tl.where(condition, first[2], second[2]),
+    )
 
 
 @triton.jit(do_not_specialize=["height"])
@@ -75,6 +67,8 @@ def fxinject_linear(
     WIDTHS: tl.constexpr,
     DEPTH: tl.constexpr,
     ACROSS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    SPAN: tl.constexpr,
     PROLOGUE: tl.constexpr,
     CENTRED: tl.constexpr,
     EPILOGUE: tl.constexpr,
@@ -82,6 +76,7 @@ def fxinject_linear(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
+    PIECES: tl.constexpr,
     SLICES: tl.constexpr,
     IN_REGISTERS: tl.constexpr,
     NORM_BLOCK: tl.constexpr,
@@ -90,14 +85,14 @@ def fxinject_linear(
 ) -> None:
     release_next(CHAINED and not RELEASES_LATE)
     GATED: tl.constexpr = len(weights) > len(WIDTHS)
-    row_block, block = 0, tl.program_id(0)
+    row_block = 0
+    split, block = find_split(tl.program_id(0), SPLITS)
     if ROWS > 1:
-        # Programs run through bands of 8 row blocks, so that a band's inputs stay in L2.
-        band, within = block // (8 * ACROSS), block % (8 * ACROSS)
-        band_height = tl.minimum(tl.cdiv(height, ROWS) - 8 * band, 8)
-        row_block, block = 8 * band + within % band_height, within // band_height
+        row_block, block = find_block(block, height, ACROSS, ROWS)
     rows = row_block * ROWS + tl.arange(0, ROWS)[:, None]
-    weight, section, first_column, offset, width = _find_section(block, weights, WIDTHS, COLUMNS)
+    weight, section, first_column, offset, width = find_section(block, weights, _either_view, WIDTHS, COLUMNS)
+    if SPLITS > 1:
+        section, offset = within_split(split, section, offset, WIDTHS)
     columns = first_column + tl.arange(0, COLUMNS)
     chosen = (weight, weights[1]) if GATED else (weight,)
 
@@ -107,7 +102,7 @@ def fxinject_linear(
         first_step = load_weight_fragments(chosen, (first_column, 0), (width, DEPTH), COLUMNS, STEP, SLICES)
     # A short kernel loads the epilogue's inputs first to hide their latency. A tall one needs the registers.
     if ROWS <= 16:
-        bias, up_bias = _load_biases(biases, section, columns, width, GATED)
+        added = load_biases(biases, section, columns, width, GATED)
     wait_for_previous(CHAINED)
     release_next(CHAINED and RELEASES_LATE)
     if ROWS <= 16:
@@ -132,17 +127,111 @@ def fxinject_linear(
             x, chosen, first_step, first_column, height, width, DEPTH, COLUMNS, STEP, SLICES
         )
     else:
+        span = (split * SPAN, (split + 1) * SPAN) if SPLITS > 1 else None
         product, up = products_of_many_rows(
-            x, chosen, rows, columns, height, width, DEPTH, PRECISION, STEP, SLICES
+            x, chosen, rows, columns, height, width, DEPTH, PRECISION, STEP, SLICES, span
         )
-    if ROWS > 16:
-        bias, up_bias = _load_biases(biases, section, columns, width, GATED)
-        loaded = load_operands(operands, (rows, columns[None, :]), (height, width))
 
-    product += bias
-    if EPILOGUE is not None:
-        product = evaluate(EPILOGUE, (product, up + up_bias) if GATED else (product,), loaded)
-    store(result, (rows, offset + columns[None, :]), (height, offset + width), product)
+    if ROWS <= 16:
+        value = apply_epilogue((product, up), added, loaded, EPILOGUE, GATED)
+        store(result, (rows, offset + columns[None, :]), (height, offset + width), value)
+    else:
+        added = load_biases(biases, section, columns, width, GATED)
+        for piece in tl.static_range(PIECES):
+            run = first_column + piece * (COLUMNS // PIECES) + tl.arange(0, COLUMNS // PIECES)
+            value = finished_piece(
+                (product, up),
+                added,
+                operands,
+                (rows, run[None, :]),
+                (height, width),
+                EPILOGUE,
+                GATED,
+                piece,
+                PIECES,
+            )
+            store(result, (rows, offset + run[None, :]), (height, offset + width), value)
+
+
+def _common_arguments(product: Product, tile: Tile, splits: int) -> dict[str, Any]:
+    """Those that both kernels take."""
+    sizes = product.widths * 2 if product.is_gated else product.widths
+    return {
+        "biases": [bias and bias.view(size) for bias, size in zip(product.biases, sizes, strict=True)],
+        "operands": [operand.broadcast(*product.shape) for operand in product.operands],
+        "height": product.shape[0],
+        "WIDTHS": product.widths,
+        "ACROSS": sum(ceil_div(width, tile.columns) for width in product.widths),
+        "SPLITS": splits,
+        "SPAN": ceil_div(product.depth, splits * tile.step) * tile.step,
+        "EPILOGUE": triton_function(product.epilogue),
+        "PRECISION": product.precision,
+        "ROWS": tile.rows,
+        "COLUMNS": tile.columns,
+        "STEP": tile.step,
+        "PIECES": epilogue_pieces(tile),
+    }
+
+
+def _plan_products(plan: Plan, product: Product, route: Route, norm: Norm) -> Slot:
+    """One launch. Returns its result, with the sums of all splits side by side."""
+    (height, width), depth, tile = product.shape, product.depth, route.tile
+    assert tile
+    result = plan.empty((height, route.splits * width), product.dtype)
+    common = _common_arguments(product, tile, route.splits)
+    blocks = ceil_div(height, tile.rows) * common["ACROSS"] * route.splits
+    if route.kind == "persistent":
+        weights: list[Any] = [
+            each.transposed().descriptor(tile.step, tile.columns)
+            if product.is_transposed
+            else each.descriptor(tile.columns, tile.step)
+            for each in product.weights
+        ]
+        plan.launch(
+            fxinject_linear_persistent,
+            min(blocks, route.residents * plan.card.processors),
+            tile.warps,
+            tile.stages,
+            **common,
+            **dict(zip_longest(("first", "second", "third"), weights)),
+            x=product.x.descriptor(tile.rows, tile.step),
+            result=result.descriptor(tile.rows, tile.columns // common["PIECES"]),
+            TRANSPOSED=product.is_transposed,
+        )
+        return result
+    plan.launch(
+        fxinject_linear,
+        blocks,
+        tile.warps,
+        tile.stages,
+        tile.registers,
+        **common,
+        x=product.x.view(height, depth),
+        weights=[weight.view(*weight.shape) for weight in product.weights],
+        norm_operands=[operand.broadcast(height, depth) for operand in norm.operands],
+        result=result.view(*result.shape),
+        normed=norm.result and norm.result.view(height, depth),
+        DEPTH=depth,
+        PROLOGUE=triton_function(norm.formula),
+        CENTRED=norm.centred,
+        IN_REGISTERS=tile.registers > 0,
+        SLICES=tile.slices,
+        NORM_BLOCK=max(norm_tile(depth).columns, tile.step),
+        RELEASES_LATE=tile.releases_late,
+    )
+    return result
+
+
+def _plan_route(plan: Plan, product: Product, route: Route, norm: Norm) -> Slot:
+    if route.kind != "cublas" and route.splits == 1:
+        return _plan_products(plan, product, route, norm)
+    bare = replace(product, operands=[], epilogue="", dtype=torch.float32)
+    sums = plan_cublas(plan, bare) if route.kind == "cublas" else _plan_products(plan, bare, route, norm)
+    in_place = (sums.shape, sums.dtype) == (product.shape, product.dtype)
+    result = sums if in_place else plan.empty(product.shape, product.dtype)
+    if product.epilogue or not in_place:
+        plan_epilogue(plan, sums, route.splits, product.operands, product.epilogue, result)
+    return result
 
 
 def _plan_launches(
@@ -159,56 +248,29 @@ def _plan_launches(
     centred: bool,
     keep_normed: bool,
     precision: str,
+    route: Route | None,
 ) -> None:
-    (x,) = inputs
-    height, depth = x.shape
-    gated = bool(epilogue) and len(weights) == 2
-    widths = tuple(weight.shape[0] for weight in (weights[:1] if gated else weights))
-    sizes = widths * 2 if gated else widths
-    shape = (height, sum(widths))
-    tile = linear_tile(plan.card, *shape, weights[0], gated, bool(prologue))
+    (x,), given = inputs, iter(biases)
+    own_biases = [next(given) if there else None for there in has_bias or (False,) * len(weights)]
+    product = Product(x, weights, own_biases, operands, epilogue, dtype, precision)
+    sizes = product.widths * 2 if product.is_gated else product.widths
+    for weight, size in zip(weights, sizes, strict=True):
+        weight.view(size, product.depth)  # Refuses any other shape.
+    tile = linear_tile(plan.card, *product.shape, weights[0], product.is_gated, bool(prologue))
 
-    kept, normed = [], None
-    if prologue and tile.rows > 1:
+    kept, norm = [], Norm(norm_operands, prologue, centred and bool(prologue))
+    if prologue and (tile.rows > 1 or route):
         # Every block of columns would repeat the norm. Past one row that costs more than a launch.
         plan_norm(plan, [x], norm_operands, prologue, centred, weights[0].dtype)
-        (x,) = kept = plan.results
-        prologue, norm_operands = "", []
+        kept, norm, product = plan.results, Norm([]), replace(product, x=plan.results[0])
     elif keep_normed:
-        kept = [normed := plan.empty(x.shape, weights[0].dtype)]
-    result = plan.empty(shape, dtype)
-    across = sum(ceil_div(width, tile.columns) for width in widths)
-    given = iter(biases)
-    present = zip(has_bias or (False,) * len(weights), sizes, strict=True)
-    plan.launch(
-        fxinject_linear,
-        ceil_div(height, tile.rows) * across,
-        tile.warps,
-        tile.stages,
-        tile.registers,
-        x=x.view(height, depth),
-        weights=[weight.view(size, depth) for weight, size in zip(weights, sizes, strict=True)],
-        biases=[next(given).view(size) if there else None for there, size in present],
-        operands=[operand.broadcast(*shape) for operand in operands],
-        norm_operands=[operand.broadcast(height, depth) for operand in norm_operands],
-        result=result.view(*shape),
-        normed=normed and normed.view(height, depth),
-        height=height,
-        WIDTHS=widths,
-        DEPTH=depth,
-        ACROSS=across,
-        PROLOGUE=triton_function(prologue),
-        CENTRED=centred and bool(prologue),
-        EPILOGUE=triton_function(epilogue),
-        PRECISION=precision,
-        ROWS=tile.rows,
-        COLUMNS=tile.columns,
-        STEP=tile.step,
-        IN_REGISTERS=tile.registers > 0,
-        SLICES=tile.slices,
-        NORM_BLOCK=max(norm_tile(depth).columns, tile.step),
-        RELEASES_LATE=tile.releases_late,
-    )
+        kept = [plan.empty(x.shape, weights[0].dtype)]
+        norm = norm._replace(result=kept[0])
+
+    route = route or linear_route(plan.card, product)
+    if not suits(plan.card, product, route):
+        raise UnsuitedRoute(f"{route} does not suit this card or these tensors")
+    result = _plan_route(plan, product, route._replace(tile=route.tile or tile), norm)
     plan.results = [result, *kept] if keep_normed else [result]
 
 
@@ -216,17 +278,18 @@ def plan_linear(plan: Plan, *arguments: Any) -> None:
     _plan_launches(plan, *arguments)
     groups, settings = arguments[:5], arguments[5:]
     (x,), weights, biases, operands, norm_operands = groups
-    height = x.shape[0]
+    height, route = x.shape[0], settings[-1]
 
     def plan_others(plan: Plan) -> None:
-        for other in height_classes(plan.card, plan.chained):
+        for other in route_heights(plan.card, plan.chained):
             inputs, own, gains = (
                 [each.resized(-2, height, other) for each in group]
                 for group in ([x], operands, norm_operands)
             )
             _plan_launches(plan, inputs, weights, biases, own, gains, *settings)
 
-    if height > 1:  # One row does not show which operands have a row each.
+    # One row does not show which operands have a row each. A given tile serves every height.
+    if height > 1 and not (route and route.tile):
         dtypes = tuple(each.dtype for group in groups for each in group)
         layouts = tuple((weight.shape, weight.strides) for weight in weights)
         plan.family = Family((settings, dtypes, layouts), height, plan_others)
@@ -243,12 +306,12 @@ def launch(
     prologue: str,
     centred: bool,
     keep_normed: bool,
+    route: Route | None = None,
 ) -> list[Tensor]:
-    if x.shape[0] > FEW_ROWS and not card_of(x.get_device()).has_tensor_cores:  # cuBLAS does use them.
-        return reference(
-            x, weights, biases, operands, epilogue, dtype, norm_operands, prologue, centred, keep_normed
-        )
+    """Tests and benchmarks may name a `route`, in place of the one that `linear_routes.py` picks."""
     groups = ((x,), weights, [bias for bias in biases if bias is not None], operands, norm_operands)
     has_bias = tuple([bias is not None for bias in biases])
     precision = dot_precision(weights[0].dtype)
-    return run(plan_linear, groups, has_bias, epilogue, dtype, prologue, centred, keep_normed, precision)
+    return run(
+        plan_linear, groups, has_bias, epilogue, dtype, prologue, centred, keep_normed, precision, route
+    )

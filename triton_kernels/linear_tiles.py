@@ -4,7 +4,10 @@ from .card import Card
 from .plan import Slot
 from .tiles import FEW_ROWS, Tile, ceil_div, fitted, lanes_for
 
-_HEIGHTS = (1, FEW_ROWS, 64, 128, 512, 8192)
+SOME_ROWS = 64
+"""Up to this many rows a product may be part of a decode step, and is still bound by memory."""
+
+_HEIGHTS = (1, FEW_ROWS, SOME_ROWS, 128, 512, 8192)
 MOST_UNROLLED_STEPS = 32
 
 
@@ -123,6 +126,11 @@ def _some_rows_tile(card: Card, width: int, gated: bool) -> Tile:
     return Tile(64, 64, 128, warps=4, stages=4)
 
 
+def epilogue_pieces(tile: Tile) -> int:
+    """Into how many runs of columns to cut a block, so that a thread finishes 64 elements at a time."""
+    return max(1, tile.rows * tile.columns // (64 * 32 * tile.warps))
+
+
 def fitted_product(tile: Tile, card: Card, weight: Slot, gated: bool) -> Tile:
     def shared_bytes(tile: Tile) -> int:
         rows = tile.rows + tile.columns * (2 if gated else 1)
@@ -140,7 +148,7 @@ def linear_tile(card: Card, height: int, width: int, weight: Slot, gated: bool, 
         tile = Tile(16, 32, 32, warps=4, stages=1)
     elif height <= FEW_ROWS:
         tile = Tile(16, 32, 64, warps=4, stages=4) if itemsize == 4 else _few_rows_tile(card, width, gated)
-    elif height <= 64:
+    elif height <= SOME_ROWS:
         tile = (
             _matrix_tile(card, 64, width, gated, 4) if itemsize == 4 else _some_rows_tile(card, width, gated)
         )

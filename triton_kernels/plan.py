@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .access import ABSENT
 from .card import Card
@@ -20,6 +21,21 @@ class View(NamedTuple):
     def scattered(self) -> "View":
         """For a tensor that is read element by element, so that its layout makes no kernel variants."""
         return self._replace(in_vectors=False)
+
+
+class Descriptor(NamedTuple):
+    """A kernel argument that arrives as a tensor descriptor.
+
+    It is filled in on the host and passed by value, so it needs no scratch memory, and a CUDA graph keeps it.
+    """
+
+    slot: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    block: tuple[int, ...]
+
+    def of(self, tensor: Any) -> TensorDescriptor:
+        return TensorDescriptor(tensor, list(self.shape), list(self.strides), list(self.block))
 
 
 def _dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
@@ -78,6 +94,19 @@ class Slot:
         """For a tensor that broadcasts to one column: without that axis, and read element by element."""
         return View(self.position, self.batched(*shape, 1).strides[:-1], in_vectors=False)
 
+    def transposed(self) -> "Slot":
+        return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
+
+    @property
+    def allows_descriptor(self) -> bool:
+        """Whether it is a matrix of dense rows that do not overlap, each at a multiple of 16 bytes."""
+        (height, width), (apart, step) = self.shape, self.strides
+        is_aligned = self.is_aligned and apart * self.dtype.itemsize % 16 == 0
+        return is_aligned and step == 1 and 0 < height < 2**31 and 0 < width <= apart < 2**31
+
+    def descriptor(self, *block: int) -> Descriptor:
+        return Descriptor(self.position, self.shape, self.strides, block)
+
 
 def bound(
     argument: Any, view: Callable[[View], tuple], constant: Callable[[Any], Any] = lambda given: given
@@ -94,16 +123,29 @@ class Launch(NamedTuple):
     kernel: Any
     programs: int
     arguments: list[Any]
-    """Views, lists of views in which None is a missing one, and constants."""
+    """Views, lists of views in which None is a missing one, descriptors, and constants."""
     options: dict[str, int]
 
     def bind(
-        self, pointer: Callable[[int], Any], constant: Callable[[Any], Any] = lambda given: given
+        self,
+        pointer: Callable[[int], Any],
+        descriptor: Callable[[Descriptor], Any],
+        constant: Callable[[Any], Any] = lambda given: given,
     ) -> tuple:
         def view(given: View) -> tuple:
             return pointer(given.slot), *map(constant, given.strides)
 
-        return tuple(bound(argument, view, constant) for argument in self.arguments)
+        return tuple(
+            descriptor(each) if isinstance(each, Descriptor) else bound(each, view, constant)
+            for each in self.arguments
+        )
+
+
+class Call(NamedTuple):
+    """PyTorch operators between launches. They are part of the replay, which so still does all the work."""
+
+    function: Callable[..., None]
+    slots: tuple[int, ...]
 
 
 class Family(NamedTuple):
@@ -116,15 +158,23 @@ class Family(NamedTuple):
 
 
 class Plan:
-    """Planners fill one in through `empty` and `launch`, and set `results` and perhaps `family`."""
+    """Planners fill one in through `empty`, `launch` and `call`, and set `results` and perhaps `family`."""
 
     def __init__(self, card: Card, inputs: Sequence[Slot], chained: bool = False) -> None:
         self.card = card
         self.chained = chained
         self.slots = list(inputs)
-        self.launches: list[Launch] = []
+        self.steps: list[Launch | Call] = []
         self.results: list[Slot] = []
         self.family: Family | None = None
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [step for step in self.steps if isinstance(step, Launch)]
+
+    def call(self, function: Callable[..., None], *slots: Slot) -> None:
+        """Adds a call with these tensors, which writes into some of them and never waits for the device."""
+        self.steps.append(Call(function, tuple(slot.position for slot in slots)))
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] | None = None) -> Slot:
         """A new tensor, whose axes lie in memory in `order`, outermost first."""
@@ -147,4 +197,4 @@ class Plan:
                 options["launch_pdl"] = True
             arguments["CHAINED"] = self.chained
             ordered = [arguments[name] for name in kernel.arg_names]
-            self.launches.append(Launch(kernel, programs, ordered, options))
+            self.steps.append(Launch(kernel, programs, ordered, options))

@@ -145,8 +145,12 @@ def products_of_many_rows(
     PRECISION: tl.constexpr,
     STEP: tl.constexpr,
     SLICES: tl.constexpr,
+    span: tl.tuple = None,
 ) -> tl.tuple:
-    """With `SLICES`, each warp takes its own slice of a step. Narrow tiles leave warps no other work."""
+    """Over the whole depth, or a `span` of it.
+
+    With `SLICES`, each warp takes its own slice of a step. Narrow tiles leave warps no other work.
+    """
     lanes = tl.arange(0, STEP // SLICES)
     across, down, columns = lanes[None, :], lanes[:, None], columns[None, :]
     product = tl.zeros((rows.shape[0], columns.shape[1]), tl.float32)
@@ -156,7 +160,7 @@ def products_of_many_rows(
         product = tl.zeros((SLICES, rows.shape[0], columns.shape[1]), tl.float32)
         rows, columns = rows[None, :, :], columns[None, :, :]
     up = product
-    for start in range(0, DEPTH, STEP):
+    for start in range(0 if span is None else span[0], DEPTH if span is None else span[1], STEP):
         left, where = load(x, (rows, start + across), (height, DEPTH)), (columns, start + down)
         product = dot(left, load(weights[0], where, (width, DEPTH)), product, PRECISION)
         if len(weights) > 1:

@@ -10,6 +10,7 @@ from .card import dot_precision
 from .chaining_kernel import release_next, wait_for_previous
 from .formula_kernel import triton_function
 from .linear_kernel import plan_linear
+from .linear_routes import POINTERS
 from .plan import Plan, Slot
 from .runner import run
 from .score_kernel import order_of
@@ -101,8 +102,8 @@ def plan_routing(
     dtype: torch.dtype,
 ) -> None:
     if weights:  # Products of half-precision numbers are exact in float32, so neither needs widening.
-        precision = dot_precision(weights[0].dtype)
-        plan_linear(plan, inputs, weights, [], [], [], (), "", torch.float32, "", False, False, precision)
+        how = dot_precision(weights[0].dtype), POINTERS  # cuBLAS would round the logits to half precision.
+        plan_linear(plan, inputs, weights, [], [], [], (), "", torch.float32, "", False, False, *how)
         inputs = plan.results
     (logits,) = inputs
     tokens, experts = logits.shape

@@ -22,7 +22,7 @@ from .builder import start_builds, start_family_builds
 from .call_site import witness
 from .card import card_of
 from .chaining import mode
-from .plan import Plan, Slot
+from .plan import Call, Descriptor, Plan, Slot
 
 Planner = Callable[..., None]
 Replay = Callable[..., list[Tensor] | None]
@@ -106,8 +106,12 @@ def _without_replay(plan: Plan, tensors: list[Tensor]) -> list[Tensor]:
     results = [everything[slot.position] for slot in plan.results]
     if is_dry_run():
         return [result.zero_() for result in results]
-    for launch in plan.launches:
-        launch.kernel[(launch.programs,)](*launch.bind(everything.__getitem__), **launch.options)
+    for step in plan.steps:
+        if isinstance(step, Call):
+            step.function(*(everything[slot] for slot in step.slots))
+        else:
+            arguments = step.bind(everything.__getitem__, lambda given: given.of(everything[given.slot]))
+            step.kernel[(step.programs,)](*arguments, **step.options)
     return results
 
 
@@ -140,6 +144,9 @@ def _replay(plan: Plan, compiled: list[Any], tensors: list[Tensor], device: int)
         constants.append(given)
         return _Name(f"c{len(constants) - 1}")
 
+    def descriptor(given: Descriptor) -> _Name:
+        return _Name(f"{constant(given.of)}(t{given.slot})")
+
     # The layout check refuses a tensor that comes twice, so a repeat is checked by identity.
     firsts = {id(each): slot for slot, each in reversed(list(enumerate(tensors)))}
     distinct = sorted(firsts.values())
@@ -166,18 +173,23 @@ def _replay(plan: Plan, compiled: list[Any], tensors: list[Tensor], device: int)
             f"t{buffer.position} = {allocate}{layout}",
             f"p{buffer.position} = t{buffer.position}.data_ptr()",
         ]
-    for launch, kernel in zip(plan.launches, compiled, strict=True):
+    kernels = iter(compiled)
+    for step in plan.steps:
+        if isinstance(step, Call):
+            lines.append(f"{constant(step.function)}({_listed(step.slots)})")
+            continue
+        kernel = next(kernels)
         start = constant(kernel.run)  # Asking for this loads the kernel, which sets its `function`.
         stream = _Name(f"{constant(driver.active.get_current_stream)}({device})")
         # The grid, the kernel's handles, and no metadata or hooks, as `JITFunction.run` passes them.
         head = (
-            constant(launch.programs),
+            constant(step.programs),
             1,
             1,
             stream,
             *map(constant, (kernel.function, kernel.packed_metadata)),
         )
-        arguments = launch.bind(lambda slot: _Name(f"p{slot}"), constant)
+        arguments = step.bind(lambda slot: _Name(f"p{slot}"), descriptor, constant)
         lines.append(f"{start}{(*head, None, None, None, *arguments)}")
     lines.append(f"return [{_listed(slot.position for slot in plan.results)}]")
     return _factory(len(constants), _listed(range(len(tensors))), tuple(lines))(*constants)
