@@ -169,7 +169,6 @@ def _common_arguments(product: Product, tile: Tile, splits: int) -> dict[str, An
         "ROWS": tile.rows,
         "COLUMNS": tile.columns,
         "STEP": tile.step,
-        "PIECES": epilogue_pieces(tile),
     }
 
 
@@ -180,6 +179,7 @@ def _plan_products(plan: Plan, product: Product, route: Route, norm: Norm) -> Sl
     result = plan.empty((height, route.splits * width), product.dtype)
     common = _common_arguments(product, tile, route.splits)
     blocks = ceil_div(height, tile.rows) * common["ACROSS"] * route.splits
+    pieces = common["PIECES"] = epilogue_pieces(tile, route.kind == "persistent")
     if route.kind == "persistent":
         weights: list[Any] = [
             each.transposed().descriptor(tile.step, tile.columns)
@@ -195,7 +195,7 @@ def _plan_products(plan: Plan, product: Product, route: Route, norm: Norm) -> Sl
             **common,
             **dict(zip_longest(("first", "second", "third"), weights)),
             x=product.x.descriptor(tile.rows, tile.step),
-            result=result.descriptor(tile.rows, tile.columns // common["PIECES"]),
+            result=result.descriptor(tile.rows, tile.columns // pieces),
             TRANSPOSED=product.is_transposed,
         )
         return result

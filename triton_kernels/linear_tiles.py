@@ -126,9 +126,10 @@ def _some_rows_tile(card: Card, width: int, gated: bool) -> Tile:
     return Tile(64, 64, 128, warps=4, stages=4)
 
 
-def epilogue_pieces(tile: Tile) -> int:
-    """Into how many runs of columns to cut a block, so that a thread finishes 64 elements at a time."""
-    return max(1, tile.rows * tile.columns // (64 * 32 * tile.warps))
+def epilogue_pieces(tile: Tile, persistent: bool) -> int:
+    """Into how many runs of columns to cut a block so that nothing spills. Addresses take registers too."""
+    each = tile.rows * tile.columns // (32 * tile.warps)
+    return 1 if each <= 64 else each // (64 if persistent else 32)
 
 
 def fitted_product(tile: Tile, card: Card, weight: Slot, gated: bool) -> Tile:

@@ -143,7 +143,7 @@ def pretend_to_have(card):
             launcher_cls=lambda *_: None,
         )
     )
-    runner.card_of = linear_kernel.card_of = lambda _: card
+    runner.card_of = lambda _: card
 
 
 if __name__ == "__main__":

@@ -26,7 +26,8 @@ def run_program(config, name, *arguments):
 def test_every_kernel_builds_and_fits_in_shared_memory(card, dtype, pytestconfig):
     built = run_program(pytestconfig, "build_for_card", card, dtype)
 
-    assert {each["kernel"] for each in built} == KERNELS
+    # Only cards that leave some products to cuBLAS need the epilogue as a launch.
+    assert {each["kernel"] for each in built} - {"fxinject_linear_epilogue"} == KERNELS
     assert max(each["shared"] for each in built) <= KNOWN_CARDS[card].shared_memory
     on_tensor_cores = {each["kernel"] for each in built if each["mma"]}
     assert (
@@ -35,6 +36,18 @@ def test_every_kernel_builds_and_fits_in_shared_memory(card, dtype, pytestconfig
     )
     waiting = {each["kernel"] for each in built if each["waits"]}
     assert waiting == (KERNELS if KNOWN_CARDS[card].capability >= 90 else set())
+
+
+def test_tall_products_use_hoppers_instructions(pytestconfig):
+    built = run_program(pytestconfig, "build_products_for_card")
+
+    assert sum(each["kernel"] == "fxinject_linear_persistent" for each in built) == 4
+    for each in built:
+        assert each["shared"] <= KNOWN_CARDS["H100"].shared_memory
+        assert (each["scratch"], each["STL"], each["first"]) == (0, 0, "griddepcontrol.wait")
+        # Where ptxas cannot let products overlap, it waits after each.
+        assert each["HGMMA"] > each["WARPGROUP.DEPBAR"] or each["kernel"] == "fxinject_linear_epilogue"
+        assert bool(each["UTMALDG"] and each["UTMASTG"]) == (each["kernel"] == "fxinject_linear_persistent")
 
 
 def test_new_sizes_soon_stop_building_kernels(pytestconfig):

@@ -52,6 +52,23 @@ def test_a_replay_launches_with_the_new_addresses(scale):
     assert log[-1] == (7, 1, 1, 5, "function", "metadata", None, None, None, views[0], tuple(views[1:]), 2)
 
 
+def test_a_remembered_replay_repeats_calls_and_fills_descriptors_anew(scale):
+    _, log = scale
+
+    def planner(plan, inputs):
+        (x,) = inputs
+        plan.results = [result := plan.empty(x.shape, x.dtype)]
+        plan.call(torch.Tensor.copy_, result, x)
+        plan.launch(SimpleNamespace(arg_names=["blocks"]), 1, 4, blocks=result.descriptor(16, 32))
+
+    site = CallSite("label", lambda x: runner.run(planner, [(x,)]))
+    first, second = torch.randn(2, 3, 8, dtype=torch.float16)
+    site.call(first)
+    (result,), blocks = site.replay(second), log[-1][-1]
+    assert torch.equal(result, second) and blocks.base is result
+    assert (blocks.shape, blocks.strides, blocks.block_shape) == ([3, 8], [8, 1], [16, 32])
+
+
 def test_each_layout_is_planned_once(scale):
     call, log = scale
     x = torch.ones(2, 4)
