@@ -39,9 +39,9 @@ from fxinject.triton_kernels.tiles import Tile, ceil_div
 # Each as a formula, and as PyTorch's own kernels.
 EPILOGUES: dict[str, tuple[str, Callable[..., Tensor]]] = {
     "residual": ("x0 + x1", torch.add),
-    "gelu": ("x0 * 0.5 * (1.0 + erf(x0 * 0.7071067811865476))", F.gelu),
+    "gelu": ("gelu(x0)", F.gelu),
     "relu": ("maximum(x0, 0.0)", F.relu),
-    "gate": ("x0 * sigmoid(x0) * x1", lambda gate, up: F.silu(gate) * up),
+    "gate": ("silu(x0) * x1", lambda gate, up: F.silu(gate) * up),
 }
 
 

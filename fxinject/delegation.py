@@ -1,4 +1,4 @@
-"""Reaches the inner models of a wrapper whose `generate` calls them, or calls their `generate`.
+"""Reaches the inner models of a wrapper whose methods call them, or call their `generate`.
 
 The wrapper may hold them in any way, so for the length of its call the models themselves get a switch. That
 leads to the compiled function only inside this call; other threads get the usual one.

@@ -20,7 +20,7 @@ from fxinject.triton_kernels.linear_routes import Route
 from fxinject.triton_kernels.tiles import Tile
 from tests.kernels.build_for_card import pretend_to_have
 
-GELU = "x0 * 0.5 * (1.0 + erf(x0 * 0.7071067811865476))"
+GELU = "gelu(x0)"
 
 
 def empty(*shape):
@@ -39,7 +39,7 @@ def make_calls():
     linear(Route("pointers", square, splits=4), [weight], "x0 + x1", [residual])
     linear(Route("persistent", wide), [weight, weight[:256], weight[:256]])
     linear(Route("persistent", wide), [empty(1024, 2048).T], "x0 + x1", [residual])
-    linear(Route("persistent", square), [weight] * 2, "x0 * sigmoid(x0) * x1")
+    linear(Route("persistent", square), [weight] * 2, "silu(x0) * x1")
     linear(Route("persistent", square, splits=4), [weight], "x0 + x1", [residual])
 
 
