@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .garbage import no_collection
+from .lowering import runs_on_cuda
 from .search import GENERATOR_LOCK
 from .torch_internals import current_gpu, current_raw_stream, leave_pool
 
@@ -21,9 +22,16 @@ class _Lane:
     """What the graphs that replay on one stream share. They never overlap, so one pool serves them all."""
 
     def __init__(self, device: torch.device) -> None:
-        # PyTorch hands out the same few streams again and again, but those of high priority hardly ever.
-        self.capture_stream = torch.cuda.Stream(device, priority=-1)
         self.graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+        self._device = device
+
+    def pool_and_stream(self, sibling: torch.cuda.CUDAGraph | None) -> tuple[Any, torch.cuda.Stream]:
+        """cuBLAS keeps a stream's workspace in its first capture's pool, so a new pool gets a new stream."""
+        if sibling:
+            return sibling.pool(), self._stream
+        # PyTorch hands out the same few streams again and again, but those of high priority hardly ever.
+        self._stream: torch.cuda.Stream = torch.cuda.Stream(self._device, priority=-1)
+        return torch.cuda.graph_pool_handle(), self._stream
 
 
 @functools.cache
@@ -32,7 +40,8 @@ def _lane(stream: torch.cuda.Stream) -> _Lane:
 
 
 def can_record(inputs: Sequence[Any]) -> bool:
-    return any(isinstance(each, torch.Tensor) and each.is_cuda for each in inputs)
+    """Other allocators keep no account of their memory."""
+    return runs_on_cuda(inputs) and torch.cuda.get_allocator_backend() == "native"
 
 
 def current_lane(device: torch.device) -> Hashable | None:
@@ -68,9 +77,10 @@ def record(work: Callable[[], object], device: torch.device) -> torch.cuda.CUDAG
     # `torch.cuda.graph` would wait for the device and empty the allocator's cache first.
     lane, graph = _lane(torch.cuda.current_stream(device)), torch.cuda.CUDAGraph()
     # A collection might destroy another graph, which CUDA forbids during a capture.
-    with _CAPTURING, no_collection(), torch.cuda.stream(lane.capture_stream):
-        sibling = next(iter(lane.graphs), None)
-        pool = sibling.pool() if sibling else torch.cuda.graph_pool_handle()
+    with _CAPTURING, no_collection(), contextlib.ExitStack() as stack:
+        sibling = next(iter(lane.graphs), None)  # Held until the end, since it keeps the pool.
+        pool, stream = lane.pool_and_stream(sibling)
+        stack.enter_context(torch.cuda.stream(stream))
         with _spare_generator(device):
             graph.capture_begin(pool, capture_error_mode="thread_local")
         try:

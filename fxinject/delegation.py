@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from .torch_internals import COMPILED_CALL, call_without_compiled_form
+from .torch_internals import COMPILED_CALL, call_without_compiled_form, leave_out_of_replicas
 from .transformers_internals import OwnGenerate
 
 Detours = Mapping[tuple[Module, str], Callable[..., Any]]
@@ -43,6 +43,9 @@ class _Switch:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return (_ACTIVE.get() or {}).get((self.model, self.attribute), self.stock)(*args, **kwargs)
+
+
+leave_out_of_replicas(_Switch)
 
 
 class _GenerateSwitch(OwnGenerate, _Switch):  # type: ignore[misc]

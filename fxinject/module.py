@@ -7,31 +7,11 @@ from typing import Any
 import torch
 
 from .compiler import Compiler
-from .delegation import delegating, inner_networks
 from .frames import with_own_frame
 from .generation import Generation
-from .torch_internals import COMPILED_CALL, OptimizedModule, compiled_call_of, original_module
+from .methods import OwnMethods, is_own_method
+from .torch_internals import OptimizedModule, compiled_call_of, original_module
 from .transformers_internals import OwnGenerate, inherits_generate
-
-
-class _OwnMethods:
-    """Runs a method such as `encode`, which would otherwise call the uncompiled model or its networks."""
-
-    def __init__(
-        self, model: torch.nn.Module, forward: Any, compiler: Compiler, flags: dict[str, Any]
-    ) -> None:
-        self._model, self._calls = model, {model: forward}
-        self._compile = functools.partial(torch.compile, backend=compiler, **flags)
-
-    def run(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-        networks = (self._model, *inner_networks(self._model))
-        with delegating({(each, COMPILED_CALL): functools.partial(self._call, each) for each in networks}):
-            return method(*args, **kwargs)
-
-    def _call(self, network: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if network not in self._calls:
-            self._calls[network] = self._compile(with_own_frame(network))
-        return self._calls[network](*args, **kwargs)
 
 
 class CompiledModule(OptimizedModule):
@@ -43,19 +23,22 @@ class CompiledModule(OptimizedModule):
         forward.__signature__ = inspect.signature(model.forward)  # type: ignore[attr-defined]
         generation = Generation(model, compiler, flags)
         vars(stock).update(
-            forward=forward, _generation=generation, _own_methods=_OwnMethods(model, forward, compiler, flags)
+            forward=forward, _generation=generation, _own_methods=OwnMethods(model, forward, compiler, flags)
         )
         return stock
 
     def __getattr__(self, name: str) -> Any:
         attribute = super().__getattr__(name)
-        if name == "generate" and callable(attribute):
-            run = self._generation
-        elif inspect.ismethod(attribute) and attribute.__self__ is original_module(self) and name[0] != "_":
-            run = functools.partial(self._own_methods.run, attribute)
-        else:
-            return attribute
-        return functools.wraps(attribute)(lambda *args, **kwargs: run(*args, **kwargs))
+        if name != "generate" or not callable(attribute):
+            return (
+                self._own_methods.bound_to(self, attribute) if is_own_method(name, attribute) else attribute
+            )
+
+        @functools.wraps(attribute)
+        def generate(*args: Any, **kwargs: Any) -> Any:
+            return self._generation(*args, **kwargs)
+
+        return generate
 
     def __bool__(self) -> bool:
         """PyTorch's wrapper would ask for the model's length, and raise."""

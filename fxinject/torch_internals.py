@@ -342,6 +342,18 @@ def set_compiled_call(module: torch.nn.Module, call: Callable[..., Any]) -> None
     module._compiled_call_impl = call
 
 
+def leave_out_of_replicas(kind: type) -> None:
+    """`DataParallel` copies a module's attributes, among them a compiled call that leads to the original."""
+    stock = torch.nn.Module._replicate_for_data_parallel
+
+    def replicate(module: torch.nn.Module) -> torch.nn.Module:
+        if isinstance(vars(replica := stock(module)).get(COMPILED_CALL), kind):
+            del vars(replica)[COMPILED_CALL]
+        return replica
+
+    torch.nn.Module._replicate_for_data_parallel = replicate  # type: ignore[method-assign, assignment]
+
+
 def hook_identities(model: torch.nn.Module) -> tuple[int, ...]:
     """Differs after any forward hook has been added or removed."""
     everywhere = torch.nn.modules.module

@@ -21,8 +21,8 @@ from .nodes import CAST, aten, calls, has_tag, packet
 lt, le, gt, ge, eq, ne, both, either, inverse = sympy.symbols(
     "lt le gt ge eq ne both either inverse", cls=Function
 )
-real, whole = sympy.symbols("real whole", cls=Function)
-"""An integer tensor as a float, and a number that stays an integer."""
+real, integer, whole = sympy.symbols("real integer whole", cls=Function)
+"""An integer tensor as a float, a mask as an integer, and a number that stays an integer."""
 
 
 def number(given: float) -> Basic:

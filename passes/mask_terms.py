@@ -22,6 +22,7 @@ from .elementwise import (
     both,
     either,
     ge,
+    integer,
     inverse,
     le,
     mul,
@@ -65,7 +66,7 @@ _LOGIC = {
 }
 _COUNTING: dict[Any, Callable[..., Basic]] = {
     aten.add: lambda x, y, alpha: add(x, y if alpha == whole(1) else mul(alpha, y)),
-    aten.sub: lambda x, y, alpha: add(x, mul(whole(-alpha.args[0]), y)),
+    aten.sub: lambda x, y, alpha: add(x, mul(whole(-1), y if alpha == whole(1) else mul(alpha, y))),
     aten.neg: lambda x: mul(whole(-1), x),
     aten.mul: mul,
     aten.abs: absolute,
@@ -136,12 +137,11 @@ class Terms:
         if calls(node, CAST):
             term = read(given[0])
         elif operator in (aten.tril, aten.triu):
-            kept = self._triangle(node, arrange)
-            term = (
-                _joined(both, kept, read(given[0]))
-                if kind == torch.bool
-                else where(kept, read(given[0]), read(0))
-            )
+            kept, x = self._triangle(node, arrange), read(given[0])
+            if kind == torch.bool:
+                term = _joined(both, kept, x)
+            else:
+                term = mul(integer(kept), x) if kind == torch.int64 else where(kept, x, 0)
         elif operator in _COMPARISONS:
             common = torch.result_type(*map(value, given))
             if any(
@@ -185,7 +185,7 @@ class Terms:
         if old == to or (old in KERNEL_DTYPES and to == torch.float32):
             return term
         if old == torch.bool:
-            return where(term, self._read(1, to, arrange), self._read(0, to, arrange))
+            return integer(term) if to == torch.int64 else where(term, 1, 0)
         if to == torch.bool:
             return ne(term, 0)
         if to == torch.int64:

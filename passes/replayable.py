@@ -44,8 +44,10 @@ def obstacle_to_a_plain_call(graph: Graph) -> str | None:
     """Such a call works on copies of its inputs, and its results are copied again."""
     tensors = [value(node) for node in graph.find_nodes(op="placeholder") if is_tensor(node)]
     results = list(filter(is_tensor, graph.output_node().all_input_nodes))
-    if len({each.device for each in (*tensors, *map(value, results))}) != 1 or not tensors:
+    if len({each.device for each in (*tensors, *map(value, results))}) != 1:
         return "it uses tensors on more than one device"
+    if not (tensors and results):
+        return "it takes or returns no tensor"
     if reason := obstacle(graph, tensors[0].device, results_may_alias=True):
         return reason
     if any(

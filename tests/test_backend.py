@@ -49,7 +49,7 @@ def assert_fused_and_as_eager(fast, model, x):
             "unknown option 'Inductor'; valid options are 'disable', 'inductor'",
         ),
         ({"options": {"inductor": "no"}}, "takes True, False or None"),
-        ({"options": {"disable": ["softmax"]}}, "takes any of 'attention', 'norm'"),
+        ({"options": {"disable": ["softmax"]}}, "takes any of 'attention', 'mask'"),
         ({"options": {"disable": 3}}, "takes any of"),
         ({"options": ["disable"]}, "must be an Options or a dict"),
         ({"mode": "fastest"}, "valid modes are 'default'"),

@@ -36,6 +36,7 @@ from fxinject.triton_kernels.card import dot_precision
         "torch.distributed._symmetric_memory:rendezvous",
         "torch.distributed._symmetric_memory:_SymmetricMemory.offset",
         "torch.nn:Module._apply",
+        "torch.nn:Module._replicate_for_data_parallel",
         "torch.nn:Module._call_impl",
         "torch.nn:Module._compiled_call_impl",
         "torch._dynamo.side_effects:SideEffects._get_modified_vars",

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fxinject import cuda_graphs, replays
+from fxinject import cuda_graphs, recorded_calls, replays
 from fxinject.frames import with_own_frame
 from tests.models import build, compiled, padded_batch
 from tests.support import DEVICE, needs_gpu, operators_run
@@ -175,34 +175,72 @@ def test_endless_new_sizes_are_recorded_at_a_bounded_pace(counts, monkeypatch):
     fast = compiled(model := Block(), dynamic=True)
     assert_agrees(fast, model, *(rows(2 + number // 2) for number in range(300)))
     assert counts.recorded == 4 + 300 // replays._CALLS_PER_RECORDING
-    tables = [each for each in gc.get_objects() if type(each) is replays._Table]
-    assert max(len(each.recordings) for each in tables if each.credit < 64) == 4
+    assert max(len(each.recordings) for each in replays._TABLES if each.credit < 64) == 4
 
 
-@pytest.mark.parametrize("limit", ["_MOST_COPIED_BYTES", "_MOST_WRITTEN_BYTES", "_MOST_POOL_BYTES"])
-def test_limits_on_memory(limit, counts, monkeypatch):
-    monkeypatch.setattr(replays, limit, -1)
-    assert_agrees(compiled(model := Block()), model)
+@pytest.mark.parametrize("limit", ["_MOST_COPIED_BYTES", "_MOST_WRITTEN_BYTES"])
+def test_only_small_calls_are_recorded(limit, counts, monkeypatch):
+    fast, written = compiled(model := Block(), dynamic=True), [0]
+    monkeypatch.setattr(recorded_calls if "COPIED" in limit else replays, limit, 5000)
+    monkeypatch.setattr(
+        cuda_graphs, "bytes_ever_allocated", lambda _: written.append(written[-1] + size * 128) or written[-1]
+    )
+    for size, recorded in ((50, 0), (3, 1)):
+        assert_agrees(fast, model, rows(size), rows(size), rows(size))
+        assert counts.recorded == recorded
+
+
+def test_all_graphs_share_buffers_and_one_budget(counts, monkeypatch):
+    replays._drop_all_recordings()
+    gc.collect()
+    monkeypatch.setattr(cuda_graphs, "bytes_reserved", lambda _: 0)
+    monkeypatch.setattr(replays, "_MOST_ADDED_BYTES", 10_000)
+    models = [Block() for _ in range(3)]
+    for size, model in zip((32, 20, 64), models, strict=True):
+        assert_agrees(fast := compiled(model), model, rows(size), rows(size), rows(size))
+    assert sum(each.added_bytes for each in replays._TABLES) == 2 * (32 + 64) * 128
+    assert_agrees(fast, model)
+    assert counts.recorded == 3
+
+
+def test_a_shortage_of_memory_drops_the_recordings_first(counts, monkeypatch):
+    assert_agrees(fast := compiled(model := Block()), model)
+    stock = cuda_graphs.current_lane
+
+    def short(device):
+        monkeypatch.setattr(cuda_graphs, "current_lane", stock)
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(cuda_graphs, "current_lane", short)
+    assert_agrees(fast, model, times=1)
+    gc.collect()  # The stand-in refers to its recording.
+    assert not any(each.recordings for each in replays._TABLES) and not recorded_calls._BUFFERS
+
+
+@pytest.mark.filterwarnings("ignore:Torchinductor does not support")
+def test_results_that_read_one_memory_in_two_dtypes(counts):
+    model = Block(lambda x, y: (torch.view_as_complex(y.view(-1, 16, 2)), y))
+    assert_agrees(compiled(model), model)
     assert not counts.recorded
 
 
-@pytest.mark.parametrize("error", [torch.OutOfMemoryError, RuntimeError])
-def test_a_failed_recording_costs_no_call(error, monkeypatch):
+@pytest.mark.parametrize(("error", "attempts"), [(torch.OutOfMemoryError, 1), (RuntimeError, 3)])
+def test_a_failed_recording_costs_no_call(error, attempts, monkeypatch):
     tries = []
 
     def failing(work, device):
-        tries.append(work)
+        tries.append(device)
         raise error("no capture")
 
     monkeypatch.setattr(cuda_graphs, "record", failing)
-    assert_agrees(compiled(model := Block()), model, times=5)
-    assert len(tries) == 1
+    assert_agrees(compiled(model := Block()), model, times=6)
+    assert len(tries) == attempts
 
 
 def test_recordings_go_with_the_weights(monkeypatch):
     def tables():
         gc.collect()
-        return sum(type(each) is replays._Table for each in gc.get_objects())
+        return len(replays._TABLES)
 
     monkeypatch.setattr(cuda_graphs, "record", lambda *_: "a graph, which knows only addresses")
     before, fast = tables(), compiled(model := Block())

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+_NO_FAULT_OF_THE_KERNEL = ("out of memory", "device-side assert", "during capture", "stream is capturing")
 _WARNED: set[str] = set()
 _KERNELS_ONLY = contextvars.ContextVar("kernels_only", default=False)
 
@@ -38,7 +39,7 @@ def has_triton() -> bool:
 
 def _is_tritons(error: Exception) -> bool:
     """Triton's failures have no common type, so they are told from bad arguments by where they arise."""
-    if "out of memory" in str(error) or "device-side assert" in str(error):  # No fault of this kernel's.
+    if any(text in str(error) for text in _NO_FAULT_OF_THE_KERNEL):
         return False
     modules = [frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)]
     modules += [error.name] if isinstance(error, ImportError) else []

@@ -3,7 +3,8 @@
 A formula is Python syntax over the inputs `x0`, `x1`, ...: assignments to `t0`, `t1`, ..., then the
 result, as in `t0 = x0 + x2; t0 * sigmoid(t0) * x1`. Each operator says what its inputs are.
 
-Floats compute in float32. Integers stay exact, and `real` makes floats of them.
+Floats compute in float32. Integers stay exact, `real` makes floats of them, and `integer` makes
+them of masks.
 """
 
 import ast
@@ -42,6 +43,7 @@ VOCABULARY: dict[str, Any] = {
     "gelu_by_tanh": functools.partial(F.gelu, approximate="tanh"),
     "silu": F.silu,
     "real": Tensor.float,
+    "integer": Tensor.long,
     "round_to_float16": lambda x: x.to(torch.float16).to(x.dtype),
     "round_to_bfloat16": lambda x: x.to(torch.bfloat16).to(x.dtype),
     "inf": math.inf,

@@ -65,6 +65,11 @@ def real(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def integer(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.int64)
+
+
+@triton.jit
 def maximum(left: tl.tensor, right: tl.tensor) -> tl.tensor:
     return tl.maximum(left, right, propagate_nan=tl.PropagateNan.ALL)
 
@@ -92,6 +97,7 @@ _DEFINED_HERE = {
     "gelu_by_tanh": gelu_by_tanh,
     "silu": silu,
     "real": real,
+    "integer": integer,
     "maximum": maximum,
     "minimum": minimum,
     "round_to_float16": round_to_float16,

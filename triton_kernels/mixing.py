@@ -115,6 +115,12 @@ def mix_on_cpu(
     summary = spans[0] if spans and k.shape[2] > _FEW_KEYS and q.numel() else None
     if summary is not None and summary.shape[2] > 1 and is_causal(summary) and scale_of(open_score):
         operands, score, causal, summary = [], open_score, True, None
-    if is_flash and causal and (scale := scale_of(score)):
-        return empty_result(q, v).copy_(flash_attention_on_cpu(q, k, v, is_causal=True, scale=scale)[0])
-    return mix(q, k, v, operands, score, causal, zero_empty_rows, sinks, summary, is_flash)
+    given = (q, k, v, operands, score, causal, zero_empty_rows, sinks, summary)
+    if not is_flash:
+        return mix(*given)
+    if causal and (scale := scale_of(score)):
+        result = empty_result(q, v).copy_(flash_attention_on_cpu(q, k, v, is_causal=True, scale=scale)[0])
+    else:
+        result = mix(*given, is_flash=True)
+    # A formula may replace a score that is not finite, where SDPA only adds to it.
+    return mix(*given) if math.isnan(result.sum()) else result

@@ -13,6 +13,7 @@ SPECIAL = {
     "minimum": "minimum(1.0, x0)",
     "gelu": "gelu(minimum(abs(x0), 300.0))",  # PyTorch's own lose their digits where x is far below zero.
     "gelu_by_tanh": "gelu_by_tanh(minimum(abs(x0), 300.0))",
+    "integer": "real(integer(x0 > 0.5) * 65536 * -65536)",
     "inf": "where(x0 > 0.0, -inf, inf)",
     # Exact in bfloat16, since Triton's interpreter truncates where a GPU rounds.
     "round_to_bfloat16": "round_to_bfloat16(floor(x0) * 1.001953125)",

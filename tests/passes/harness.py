@@ -50,7 +50,7 @@ def check(function, *inputs, fused, missed=None, dynamic=None, **options):
         assert any(operators[f"fxinject::{name}"] for name in _OPERATORS[rule])
     for triple in zip(*map(tree_leaves, (result, eager, exact)), strict=True):
         assert_as_accurate(*triple)
-    torch.testing.assert_close(inputs, eager_inputs)
+    torch.testing.assert_close(inputs, eager_inputs, equal_nan=True)
     return operators
 
 

@@ -152,6 +152,28 @@ def test_a_fill_that_hides_nothing_skips_nothing(use, operands_seen):
     assert check_two_layers(causal, use, operands_seen) == (0, 0)
 
 
+def test_integers_keep_all_their_bits(operands_seen):
+    def use(x, mask):
+        rows, columns = positions(x)
+        far = torch.sub(rows, columns, alpha=x.shape[2]).tril(1) * 2**33 > 0
+        return (x @ x.mT / 4 + (~mask | far).long() * -65536 * 65536 + rows).softmax(-1) @ x
+
+    def layer(x, padding):
+        return use(x, window(x, padding))
+
+    check(layer, *inputs(), fused={"attention": 1}, dynamic=True)
+    assert (1, 1, LENGTH, LENGTH) not in operands_seen
+
+
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+def test_a_fill_replaces_whatever_the_score_was(poison):
+    def layer(x, keys, padding):
+        return (x @ keys.mT / 4).masked_fill(padding[:, None, None] == 0, -math.inf).softmax(-1) @ x
+
+    x, padding = inputs()
+    check(layer, x, x.masked_fill(padding[:, None, :, None] == 0, poison), padding, fused={"attention": 1})
+
+
 def test_the_rule_can_be_turned_off(operands_seen):
     assert check_two_layers(causal, USES["sdpa"], operands_seen, disable="mask") == (0, 2)
 

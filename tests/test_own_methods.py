@@ -1,11 +1,15 @@
 """Models that are used through methods of their own."""
 
 import copy
+import inspect
+import pickle
 
+import peft
 import pytest
 import torch
 import transformers as hf
 from sentence_transformers import CrossEncoder, SentenceTransformer
+from torch.utils.checkpoint import checkpoint
 
 import fxinject
 from tests.models import build, compiled, padded_batch, tokenizer
@@ -69,13 +73,64 @@ def test_a_method_that_calls_one_network_of_several():
     assert [set(vars(each)) for each in model.modules()] == attributes
 
 
-@torch.no_grad()
-def test_a_copy_made_by_a_method_is_eager_and_has_its_own_weights():
-    class Model(torch.nn.Sequential):
-        def twin(self):
-            return copy.deepcopy(self)
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Sequential(torch.nn.LayerNorm(8), torch.nn.Linear(8, 8)).to(DEVICE)
 
-    model = Model(torch.nn.Sequential(torch.nn.LayerNorm(8))).to(DEVICE)
-    twin = compiled(model).twin()
-    twin[0][0].weight.zero_()
-    assert not twin(torch.randn(2, 8, device=DEVICE)).any() and model[0][0].weight.all()
+    def forward(self, x):
+        return self.net(x)
+
+    def embed(self, x, scale=2):
+        return self.net(x) * scale
+
+    def apply_to_itself(self, function):
+        return function(self)
+
+
+def test_a_method_that_takes_gradients_gets_eagers():
+    def gradient(model):
+        return torch.autograd.grad(checkpoint(model.net, x, use_reentrant=False).square().sum(), x)
+
+    model, x = Model(), torch.randn(2, 8, device=DEVICE, requires_grad=True)
+    result = compiled(model).apply_to_itself(lambda model: checkpoint(model.net, x, use_reentrant=False))
+    torch.testing.assert_close(torch.autograd.grad(result.square().sum(), x), gradient(model))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "twin_of",
+    [
+        copy.deepcopy,
+        torch.nn.Module._replicate_for_data_parallel,
+        lambda net: torch.jit.trace(net, torch.ones(2, 8, device=DEVICE)),
+    ],
+    ids=["copy", "replica", "trace"],
+)
+@torch.no_grad()
+def test_twins_that_a_method_makes_are_plain_modules(twin_of):
+    model, x = Model(), torch.randn(2, 8, device=DEVICE)
+    twin = compiled(model).apply_to_itself(lambda model: twin_of(model.net))
+    assert "_compiled_call_impl" not in vars(twin) and torch.equal(twin(x), model.net(x))
+
+
+@torch.no_grad()
+def test_they_are_methods_still():
+    model, x = Model(), torch.randn(2, 8, device=DEVICE)
+    method = compiled(model).embed
+    assert inspect.signature(method) == inspect.signature(model.embed)
+    traced = torch.compile(lambda x: method(x), backend="eager", fullgraph=True)
+    for each in (pickle.loads(pickle.dumps(method)), traced):
+        torch.testing.assert_close(each(x), model.embed(x))
+
+
+@torch.no_grad()
+def test_behind_an_adapter():
+    model = peft.get_peft_model(
+        Model(), peft.LoraConfig(target_modules=["net.1"], init_lora_weights=False)
+    ).eval()
+    fast, x = compiled(model), torch.randn(2, 8, device=DEVICE)
+    fast.embed(x)
+    with operators_run() as operators:
+        torch.testing.assert_close(fast.embed(x), model.embed(x))
+    assert operators["fxinject::linear"]
