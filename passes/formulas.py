@@ -35,7 +35,7 @@ def print_formula(expression: Basic, inputs: Sequence[Basic]) -> str:
             return names[term]
         if term.is_Number:
             return "(inf - inf)" if term is sympy.nan else repr(float(term))
-        if term.func is whole:
+        if term.func == whole:
             return repr(int(term.args[0]))
         if term.is_Add:
             text = f"({' + '.join(map(printed, term.args))})"
@@ -48,7 +48,7 @@ def print_formula(expression: Basic, inputs: Sequence[Basic]) -> str:
             text = f"(1.0 / {printed(term.base)})"
         elif term.func in _INFIX:
             text = f"({f' {_INFIX[term.func]} '.join(map(printed, term.args))})"
-        elif term.func is inverse:
+        elif term.func == inverse:
             text = f"(~{printed(term.args[0])})"
         else:
             text = f"{term.name}({', '.join(map(printed, term.args))})"

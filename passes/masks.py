@@ -56,7 +56,7 @@ def _split(score: Basic, is_shared: Callable[[Basic], bool]) -> _Parts:
         return _Parts(*(_sum(list(terms)) for terms in zip(*parts, strict=True)))
     if is_shared(score):
         return _Parts(_ZERO, score)
-    if score.func is where and PRODUCT not in terms_of(score.args[0]):
+    if score.func == where and PRODUCT not in terms_of(score.args[0]):
         condition, if_true, if_false = score.args
         if _hides(if_false):
             opened, mask = _split(if_true, is_shared)
@@ -65,7 +65,7 @@ def _split(score: Basic, is_shared: Callable[[Basic], bool]) -> _Parts:
             opened, mask = _split(if_false, is_shared)
             return _Parts(opened, where(condition, if_true, mask))
     is_scaled = score.is_Mul and all(map(_is_positive_number, score.args[1:]))
-    is_clamped = score.func is maximum and _hides(score.args[1])
+    is_clamped = score.func == maximum and _hides(score.args[1])
     if is_scaled or is_clamped or is_rounding(score):
         (opened, mask), rest = _split(score.args[0], is_shared), score.args[1:]
         if _ZERO not in (opened, mask) and opened.free_symbols:

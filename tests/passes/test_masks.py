@@ -4,6 +4,7 @@ import functools
 import math
 
 import pytest
+import sympy
 import torch
 import torch.nn.functional as F
 from hypothesis import given
@@ -106,6 +107,7 @@ def check_two_layers(structure, use, seen, **settings):
         mask = structure(x, padding)
         return use(use(x, mask), mask)
 
+    sympy.core.cache.clear_cache()  # Equal functions are then no longer the same object.
     operators = check(layers, *inputs(), fused={"attention": 2}, **settings)
     return operators["fxinject::spans"], sum(shape[2:] == (LENGTH, LENGTH) for shape in seen) // 2
 
