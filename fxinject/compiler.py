@@ -113,11 +113,7 @@ class Compiler:
             if compiled := as_stock(graph, inputs, self.mode, facts.report):
                 self.tally.add(report)
                 is_plain = self.mode in (None, "default") and plain is graph and not needs_gradients(inputs)
-                return (
-                    Replays(compiled, compiled, inputs, False)
-                    if is_plain and self._replays(inputs, facts)
-                    else compiled
-                )
+                return self._replaying(compiled, None, inputs, facts) if is_plain else compiled
         compiled = self._lowered(module, parts, facts)
         self.tally.add(facts.report)
         if facts.sharding:
@@ -185,27 +181,25 @@ class Compiler:
                 compiled = through_inductor(module, examples, facts.report, bool(facts.stepping))
         else:
             compiled = directly(module)
-        # Chained kernels are other builds.
         builds_first = facts.can_run_twice and has_triton()
+        # Chained kernels are other builds.
         plain, chained = (building_first(compiled, inputs) if builds_first else compiled for _ in range(2))
-        return (
-            Replays(plain, chained, inputs, facts.has_stable_weights)
-            if self._replays(inputs, facts)
-            else plain
-        )
+        return self._replaying(plain, chained if facts.has_stable_weights else None, inputs, facts)
 
-    def _replays(self, inputs: Sequence[Any], facts: Facts) -> bool:
-        if (
-            not self.options.replay
-            or self.generates
-            or facts.stepping
-            or self.team
-            or not cuda_graphs.can_record(inputs)
-        ):
-            return False
+    def _replaying(
+        self,
+        plain: Callable[..., Any],
+        chained: Callable[..., Any] | None,
+        inputs: Sequence[Any],
+        facts: Facts,
+    ) -> Callable[..., Any]:
+        is_plain_call = not (self.generates or facts.stepping or self.team)
+        if not (self.options.replay and is_plain_call and cuda_graphs.can_record(inputs)):
+            return plain
         if facts.against_replay:
             log.info("No call of this graph is replayed, because %s.", facts.against_replay)
-        return not facts.against_replay
+            return plain
+        return Replays(plain, chained, inputs)
 
     def _allows_inductor(self, inputs: Sequence[Any]) -> bool:
         return runs_on_cuda(inputs) if self.options.inductor is None else self.options.inductor

@@ -76,13 +76,13 @@ def _drop_all_recordings() -> bool:
 class Replays:
     """Stands in for `function`, which must have passed `passes/replayable.py`.
 
-    A recording runs `recorded` in its place, with chained launches if it `chains`.
+    A recording runs `chained` in its place, with chained launches, if that is given.
     """
 
     def __init__(
-        self, function: Callable[..., Any], recorded: Callable[..., Any], inputs: Sequence[Any], chains: bool
+        self, function: Callable[..., Any], chained: Callable[..., Any] | None, inputs: Sequence[Any]
     ) -> None:
-        self._function, self._recorded, self._chains = function, recorded, chains
+        self._function, self._chained = function, chained
         tensors = [place for place, each in enumerate(inputs) if isinstance(each, Tensor)]
         self._weights = [place for place in tensors if is_weight(inputs[place])]
         self._copied = [place for place in tensors if not is_weight(inputs[place])]
@@ -127,8 +127,10 @@ class Replays:
             return results
         table.credit -= _CALLS_PER_RECORDING
         try:
-            with chained_launches(self._chains):
-                recording = RecordedCall(self._recorded, inputs, self._copied, results, lane=key[0])
+            with chained_launches(self._chained is not None):
+                recording = RecordedCall(
+                    self._chained or self._function, inputs, self._copied, results, lane=key[0]
+                )
         except torch.OutOfMemoryError:  # The call itself has succeeded, and memory is better spent on calls.
             table.may_suit[key] = False
         except RuntimeError as error:  # An operator waits for the device, or another thread did.
