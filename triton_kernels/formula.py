@@ -75,8 +75,8 @@ def function_source(formula: str) -> str:
 
 
 @functools.cache
-def torch_function(formula: str) -> Callable[[Sequence[Any]], Any]:
-    namespace = dict(VOCABULARY)
+def torch_function(formula: str, **other_meanings: Callable[..., Any]) -> Callable[[Sequence[Any]], Any]:
+    namespace = VOCABULARY | other_meanings
     exec(function_source(formula), namespace)
     return namespace["formula"]
 

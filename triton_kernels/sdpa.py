@@ -3,6 +3,7 @@
 import functools
 import math
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -43,25 +44,26 @@ class _Line:
     def to(self, dtype: torch.dtype) -> "_Line":
         raise TypeError
 
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is not torch.where or not isinstance(args[0], Tensor):
-            return NotImplemented
-        condition, *sides = args
-        if not any(isinstance(each, float) and each <= _ABSORBS_ANY_SCORE for each in sides):
-            return NotImplemented
-        (line,) = (each for each in sides if isinstance(each, _Line))
-        return _Line(
-            line.slope, VOCABULARY["where"](condition, *(line.offset if x is line else x for x in sides))
-        )
+
+def _where(condition: Tensor, *sides: Any) -> Any:
+    line = next((each for each in sides if isinstance(each, _Line)), None)
+    if line is None:
+        return VOCABULARY["where"](condition, *sides)
+    if not any(isinstance(each, float) and each <= _ABSORBS_ANY_SCORE for each in sides):
+        raise TypeError
+    return _Line(line.slope, _where(condition, *(line.offset if x is line else x for x in sides)))
+
+
+def _line_of(score: str, operands: Iterable[Tensor]) -> Any:
+    return torch_function(score, where=_where)([_Line(), *map(widened, operands)])
 
 
 @functools.cache
 def suits_sdpa(score: str, *dtypes: torch.dtype) -> bool:
     """`dtypes` are the operands'."""
-    operands = (widened(torch.ones(1, dtype=each, device="cpu")) for each in dtypes)
+    operands = (torch.ones(1, dtype=each, device="cpu") for each in dtypes)
     try:
-        return isinstance(torch_function(score)([_Line(), *operands]), _Line)
+        return isinstance(_line_of(score, operands), _Line)
     except TypeError:
         return False
 
@@ -69,7 +71,7 @@ def suits_sdpa(score: str, *dtypes: torch.dtype) -> bool:
 @functools.cache
 def scale_of(score: str) -> float | None:
     """If the score is a multiple of the product and no more."""
-    line = not re.search("x[1-9]", score) and suits_sdpa(score) and torch_function(score)([_Line()])
+    line = not re.search("x[1-9]", score) and suits_sdpa(score) and _line_of(score, [])
     return line.slope if line and not line.offset else None
 
 
@@ -82,7 +84,7 @@ def by_sdpa(
     hidden: Tensor | None,
     zero_empty_rows: bool,
 ) -> Tensor:
-    line = torch_function(score)([_Line(), *map(widened, operands)])
+    line = _line_of(score, operands)
     bias = None
     if torch.is_tensor(line.offset) or line.offset or hidden is not None:
         bias = torch.as_tensor(
