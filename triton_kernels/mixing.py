@@ -18,6 +18,8 @@ _MOST_SCORES_AT_ONCE = 2**24
 _ROWS_UNDER_A_MASK = 768
 """Fewer rows have fewer keys between them, but SDPA on a CPU takes slower tiles for fewer than these."""
 _FEW_KEYS = 64
+_WORTH_A_CALL = 2**25
+"""Multiplications for one sequence's scores."""
 
 
 def empty_result(q: Tensor, v: Tensor) -> Tensor:
@@ -120,6 +122,12 @@ def mix_on_cpu(
         return mix(*given)
     if causal and (scale := scale_of(score)):
         result = empty_result(q, v).copy_(flash_attention_on_cpu(q, k, v, is_causal=True, scale=scale)[0])
+    elif summary is not None and len(summary) > 1 and q[0].numel() * k.shape[2] >= _WORTH_A_CALL:
+        result = empty_result(q, v)
+        for place in (slice(each, each + 1) for each in range(len(q))):  # Each skips its own padding.
+            parts = [_cut(each, 0, place) for each in operands]
+            own = (parts, score, causal, zero_empty_rows, sinks, summary[place])
+            result[place] = mix(q[place], k[place], v[place], *own, is_flash=True)
     else:
         result = mix(*given, is_flash=True)
     # A formula may replace a score that is not finite, where SDPA only adds to it.

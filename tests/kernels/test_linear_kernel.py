@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from hypothesis import given
@@ -109,3 +111,16 @@ def test_tf32_follows_the_pytorch_setting():
             (linear_kernel.launch(*plain(x, weight))[0] - x.double() @ weight.double().T).abs().max()
         )
     assert errors["highest"] < 2e-4 < 5e-3 < errors["high"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("count", "epilogue"), [(3, ""), (1, "gelu(x0) * x2 + x1"), (2, "silu(x0) * x1 + x2 * x3")]
+)
+def test_the_cpu_form_matches_the_reference(dtype, count, epilogue, monkeypatch):
+    monkeypatch.setattr(linear, "_CACHED_BY_A_CORE", 100)
+    x, weights, biases = (torch.randn(shape).to(dtype) for shape in ((301, 16), (count, 24, 16), (count, 24)))
+    operands = [torch.randn(301, 24), torch.randn(24)] if epilogue else []
+    layer_norm = ([x[0], x[1]], "((((x0 + (-1.0 * x1)) * rsqrt((x2 + 1e-05))) * x3) + x4)", True, True)
+    arguments = (x, [*weights], [None, *biases[1:]], operands, epilogue, dtype, *layer_norm)
+    assert_kernel_matches_reference(SimpleNamespace(launch=linear.linear), linear, *arguments)

@@ -84,11 +84,11 @@ def test_skipping_changes_no_position(dtype, data, lengths, condition, fill, gro
         ("where(MASK, round_to_float16(x0), -inf)", "round_to_float16(x0)", False),
     ],
 )
-@pytest.mark.parametrize("padding", [(0, 800), (790, 800)], ids=["causal", "padded"])
+@pytest.mark.parametrize("padding", [[(0, 800)] * 2, [(790, 800), (0, 300)]], ids=["causal", "padded"])
 def test_the_cpu_leaves_straight_scores_to_sdpa(score, opened, uses_sdpa, padding):
-    q, (k, v) = torch.randn(1, 2, 800, 16), torch.randn(2, 1, 1, 800, 16)
+    q, (k, v) = torch.randn(2, 2, 800, 32), torch.randn(2, 2, 1, 800, 32)
     operands, score = (
-        [each.cpu() for each in structure(800, 800, [padding])],
+        [each.cpu() for each in structure(800, 800, padding)],
         score.replace("MASK", CONDITIONS[0]),
     )
     fill = re.search(r"-inf|-[\d.]+(e\+38)?", score)[0]
