@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from triton.runtime import driver
 
+from ..garbage import no_collection
 from .plan import Descriptor, Launch, Plan, Slot, View, bound
 
 # Triton's compiler and the C compiler do most of their work without the GIL.
@@ -73,7 +74,8 @@ def _stand_ins(launch: Launch, slots: Sequence[Slot]) -> tuple:
 
 def _build(launch: Launch, arguments: tuple, device: int) -> Any:
     arguments = tuple(each.descriptor() if isinstance(each, _Blocks) else each for each in arguments)
-    with torch.cuda.device(device):
+    # A collection within `ast.parse` lets another thread parse too, and Python 3.11.7 then raises.
+    with no_collection(), torch.cuda.device(device):
         kernel = launch.kernel.warmup(*arguments, grid=(1,), **launch.options)
     # Triton 3.6 compiles a launcher in C. This leaves it in Triton's cache, where the first launch finds it.
     driver.active.launcher_cls(kernel.src, kernel.metadata)

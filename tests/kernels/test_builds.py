@@ -1,10 +1,15 @@
+import gc
 import json
 import os
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
+from fxinject.triton_kernels import builder
 from fxinject.triton_kernels.card import KNOWN_CARDS
 
 NAMES = ("norm", "linear", "rotary_append", "spans", "attention", "attention_step", "attention_merge")
@@ -54,3 +59,24 @@ def test_new_sizes_soon_stop_building_kernels(pytestconfig):
     counts = run_program(pytestconfig, "count_builds")
     assert counts[0] <= 14
     assert counts[2] == counts[-1] <= 50
+
+
+def test_no_garbage_is_collected_until_the_last_build_ends(monkeypatch):
+    both, first_ended = threading.Barrier(2, timeout=60), threading.Event()
+
+    def build(is_first):
+        def warmup(**_):
+            both.wait()
+            assert is_first or first_ended.wait(60)
+            return SimpleNamespace(src=None, metadata=gc.isenabled())
+
+        built = builder._build(SimpleNamespace(kernel=SimpleNamespace(warmup=warmup), options={}), (), -1)
+        first_ended.set()
+        return built.metadata
+
+    monkeypatch.setattr(
+        builder, "driver", SimpleNamespace(active=SimpleNamespace(launcher_cls=lambda *_: None))
+    )
+    with ThreadPoolExecutor(2) as pool:
+        assert [*pool.map(build, (True, False))] == [False, False]
+    assert gc.isenabled()
