@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from . import cuda_graphs
-from .torch_internals import copy_all, restrided, storage_key
+from .torch_internals import copy_all, elements_spanned, restrided, storage_key
 
 _MOST_COPIED_BYTES = 64 * 2**20
 _BUFFERS: weakref.WeakValueDictionary[Hashable, torch.UntypedStorage] = weakref.WeakValueDictionary()
@@ -39,7 +39,7 @@ def _storages_of(results: Sequence[Any]) -> dict[int, Tensor]:
 
 def _extent(x: Tensor) -> int:
     """In bytes."""
-    return x.itemsize * (1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True)))
+    return x.itemsize * elements_spanned(x.shape, x.stride())
 
 
 def suits_buffers(inputs: Sequence[Tensor], results: Sequence[Any]) -> bool:

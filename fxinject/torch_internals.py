@@ -107,11 +107,16 @@ def symmetric_peers(buffer: Tensor, group: Any) -> list[int]:
     return [address + peers.offset for address in peers.buffer_ptrs]
 
 
+def elements_spanned(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """From a tensor's first element to its last, gaps included."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
 def without_memory(
     shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device, message: str
 ) -> Tensor:
     """A tensor that Dynamo takes for an ordinary one. Any access to its values raises `message`."""
-    extent = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    extent = elements_spanned(shape, strides)
     storage = torch._C._construct_storage_from_data_pointer(
         _NO_ADDRESS, device, max(0, extent) * dtype.itemsize
     )

@@ -23,6 +23,7 @@ from .nodes import (
     NearMiss,
     aten,
     calls,
+    calls_of,
     count,
     dtype,
     inputs,
@@ -248,7 +249,7 @@ def _take_cast(node: Node) -> None:
 
 
 def calls_in(graph: Graph) -> list[Node]:
-    return list(graph.find_nodes(op="call_function", target=experts))
+    return calls_of(graph, experts)
 
 
 def take_epilogue(node: Node) -> None:

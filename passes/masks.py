@@ -16,7 +16,7 @@ from .chain import is_rounding, terms_of
 from .elementwise import add, maximum, mul, where
 from .formulas import print_formula, read_formula
 from .mask_terms import Terms, is_dense
-from .nodes import aten, same, shape, value
+from .nodes import aten, calls_of, same, shape, source, value
 from .scores import PRODUCT
 
 _ZERO = sympy.Integer(0)
@@ -31,8 +31,8 @@ class _Parts(NamedTuple):
 
 def anchors(graph: Graph) -> list[Node]:
     """One query's mask is no larger than its summary would be."""
-    found = graph.find_nodes(op="call_function", target=attention)
-    return [node for node in found if arguments(node)["operands"] and not same(shape(node.args[0])[2], 1)]
+    found = calls_of(graph, attention)
+    return [node for node in found if arguments(node)["operands"] and not same(shape(source(node))[2], 1)]
 
 
 def _sum(terms: list[Basic]) -> Basic:

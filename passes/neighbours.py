@@ -20,6 +20,7 @@ from .nodes import (
     VIEWS,
     aten,
     calls,
+    calls_of,
     consumers,
     dtype,
     inputs,
@@ -32,10 +33,6 @@ from .nodes import (
     shape,
     source,
 )
-
-
-def _calls_of(graph: Graph, target: Any) -> list[Node]:
-    return list(graph.find_nodes(op="call_function", target=target))
 
 
 def _rebuilt(b: Builder, node: Node, **changes: Any) -> list[Node]:
@@ -56,7 +53,7 @@ def _reads_once(node: Node, argument: Node) -> bool:
 def fold_caches(graph: Graph, grow: bool) -> int:
     """Moves the cats that extend keys and values into attention, which then returns the longer cache."""
     folded = 0
-    for node in _calls_of(graph, attention):
+    for node in calls_of(graph, attention):
         caches = inputs(node)[1:3]
         if not all(
             calls(cache, CAT) and inputs(cache)[1] == 2 and _reads_once(node, cache) for cache in caches
@@ -92,7 +89,7 @@ def _rotation(b: Builder, node: Node) -> list[Any] | None:
 
 
 def fold_rotaries(graph: Graph) -> None:
-    for node in _calls_of(graph, attention):
+    for node in calls_of(graph, attention):
         b, changes = Builder(node), dict[str, Any]()
         for name in ("q", "k"):
             if rotation := _rotation(b, arguments(node)[name]):
@@ -109,7 +106,7 @@ def fold_rotaries(graph: Graph) -> None:
 def merge_siblings(graph: Graph) -> None:
     """Linears of one input, such as Q, K and V, share a launch. Their weights stay where they are."""
     families = defaultdict(list)
-    for node in _calls_of(graph, linear):
+    for node in calls_of(graph, linear):
         if not (given := arguments(node))["epilogue"]:
             families[given["x"], given["dtype"]].append(node)
     for family in families.values():
@@ -133,7 +130,7 @@ def _merge(siblings: list[Node]) -> None:
 
 def fold_norms(graph: Graph) -> None:
     """A norm becomes the prologue of the linear that reads it first, which hands it on to other readers."""
-    for node in _calls_of(graph, linear):
+    for node in calls_of(graph, linear):
         normed = source(node)
         if normed.target is not operator.getitem or not calls(source(normed), norm):
             continue
@@ -150,7 +147,7 @@ def fold_norms(graph: Graph) -> None:
 
 def fold_residuals(graph: Graph) -> None:
     """A norm takes over the add before it, where no linear has."""
-    for node in _calls_of(graph, norm):
+    for node in calls_of(graph, norm):
         total = source(node)
         while keeps_rows(total):
             total = source(total)
@@ -170,7 +167,7 @@ def fold_residuals(graph: Graph) -> None:
 
 def spell_out_outer_products(graph: Graph) -> None:
     """A product over one term, as rotary tables have, can then fuse with what follows and needs no cuBLAS."""
-    for node in _calls_of(graph, MATMUL):
+    for node in calls_of(graph, MATMUL):
         left, right = inputs(node)
         if calls(node, MATMUL) and min(rank(left), rank(right)) > 1 and same(shape(left)[-1], 1):
             replace(node, Builder(node).call(aten.mul.Tensor, left, right))

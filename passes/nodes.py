@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import SymInt, Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..torch_internals import arguments, is_operator
@@ -97,6 +97,10 @@ def packet(node: object) -> Any:
 
 def calls(node: object, *targets: Any) -> bool:
     return isinstance(node, Node) and node.target in targets and not is_pinned(node)
+
+
+def calls_of(graph: Graph, target: Any) -> list[Node]:
+    return list(graph.find_nodes(op="call_function", target=target))
 
 
 def is_fused(node: object) -> bool:

@@ -11,6 +11,7 @@ from .nodes import (
     VIEWS,
     aten,
     calls,
+    calls_of,
     has_tag,
     is_pinned,
     is_random,
@@ -76,7 +77,7 @@ def has_stable_weights(graph: Graph) -> bool:
     def is_input(each: Node) -> bool:
         return is_input(source(each)) if calls(each, *VIEWS) else each.op == "placeholder"
 
-    linears = map(arguments, graph.find_nodes(op="call_function", target=linear))
+    linears = map(arguments, calls_of(graph, linear))
     early = (
         each for given in linears for name in ("weights", "biases", "norm_operands") for each in given[name]
     )
