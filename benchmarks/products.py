@@ -4,7 +4,6 @@
     python -m benchmarks.products --layers 'llama*' --rows 512 2048 --all
 
 Times are microseconds a call inside a CUDA graph, with weights taken in turn from more copies than L2 holds.
-A winner is printed as it would be written in `triton_kernels/linear_routes.py`.
 """
 
 import argparse
@@ -30,9 +29,7 @@ if "--tiny" in sys.argv:
 from fxinject.triton_kernels import linear_kernel
 from fxinject.triton_kernels.card import Card, card_of, dot_precision
 from fxinject.triton_kernels.chaining import chained_launches
-from fxinject.triton_kernels.linear_routes import CUBLAS, Route
-from fxinject.triton_kernels.linear_tiles import linear_tile
-from fxinject.triton_kernels.plan import Slot
+from fxinject.triton_kernels.linear_routes import CUBLAS, POINTERS, Route
 from fxinject.triton_kernels.runner import only_building
 from fxinject.triton_kernels.tiles import Tile, ceil_div
 
@@ -109,7 +106,10 @@ WHOLE = {
         *_routes("persistent", (128, 128, 64, 8, 5), (128, 256, 64, 8, 3), (128, 256, 64, 8, 4)),
         *_routes("persistent", (128, 128, 64, 4, 3), (128, 128, 32, 4, 4), residents=2),
     ],
-    4: [*_routes("pointers", (128, 128, 32, 8, 3)), *_routes("persistent", (128, 128, 32, 8, 4))],
+    4: [
+        *_routes("pointers", (64, 64, 32, 4, 3), (128, 128, 32, 8, 3)),
+        *_routes("persistent", (128, 128, 32, 8, 3)),
+    ],
 }
 TO_SPLIT = {
     2: [
@@ -125,14 +125,6 @@ def kind_of(route: Route) -> str:
     return "split" if route.splits > 1 else route.kind
 
 
-def present_route(card: Card, layer: Layer, height: int) -> Route:
-    """Pointer loads, with the tile that `linear_tiles.py` picks."""
-    shape, gated = (layer.widths[0], layer.depth), layer.epilogue == "gate"
-    weight = Slot(0, shape, (1, shape[0]) if layer.transposed else (shape[1], 1), layer.dtype)
-    width = shape[0] if gated else sum(layer.widths)
-    return Route("pointers", linear_tile(card, height, width, weight, gated, False))
-
-
 def candidates(card: Card, layer: Layer, height: int) -> Iterator[Route]:
     """Each costs a build, so those that would leave the card idle or are far too small are left out."""
 
@@ -146,8 +138,6 @@ def candidates(card: Card, layer: Layer, height: int) -> Iterator[Route]:
         area = tile.rows * tile.columns
         if (waves(tile) < 0.3 and area > 64 * 32) or (waves(tile) > 5 and area < 128 * 128):
             continue
-        if route.kind == "persistent" and layer.dtype.itemsize == 4 and dot_precision(layer.dtype) == "ieee":
-            continue  # It spills, and multiply-adds are not bound by loads.
         if layer.epilogue == "residual" and route.kind == "persistent" and (area, tile.stages) == (2**15, 4):
             continue  # The operand passes through shared memory too, which this tile fills.
         yield (
@@ -184,7 +174,7 @@ class Case:
         copies = ceil_div(least_bytes, sum(each.nbytes for each in weights))
         self.copies = [weights, *([each.clone() for each in weights] for _ in range(1, copies))]
 
-    def fused(self, route: Route, weights: list[Tensor]) -> list[Tensor]:
+    def fused(self, route: Route | None, weights: list[Tensor]) -> list[Tensor]:
         formula = self.layer.epilogue and EPILOGUES[self.layer.epilogue][0]
         arguments = (self.x, weights, self.biases, self.operands, formula, self.layer.dtype)
         return linear_kernel.launch(*arguments, [], "", False, False, route)
@@ -251,7 +241,7 @@ def ceiling(dtype: torch.dtype, device: str) -> float:
 
 def spelled(route: Route) -> str:
     if route.tile is None:
-        return "CUBLAS"
+        return route.kind.upper()
     others = {"splits": route.splits, "residents": route.residents}
     named = "".join(f", {name}={value}" for name, value in others.items() if value != 1)
     return f'Route("{route.kind}", Tile{route.tile[:5]}{named})'
@@ -261,7 +251,7 @@ def _row(label: str, shape: str, *cells: object) -> None:
     print(f"{label:12}{shape:>17}", *(f"{cell:>7}" for cell in cells), flush=True)
 
 
-def measure(case: Case, routes: list[Route], present: Route, show_all: bool) -> int:
+def measure(case: Case, routes: list[Route], show_all: bool) -> int:
     """Prints the shape's row, and returns how many candidates failed."""
     layer, height, times, failures = case.layer, len(case.x), {}, 0
     for route in routes:
@@ -275,8 +265,8 @@ def measure(case: Case, routes: list[Route], present: Route, show_all: bool) -> 
             if case.x.is_cuda:
                 torch.cuda.synchronize()  # Raises if the fault has taken the device with it.
     best = [min((us for each, us in times.items() if kind_of(each) == kind), default=None) for kind in KINDS]
-    alone = case.time(case.alone)
-    cells = [times.get(present), *best, alone, case.time(case.separate) if layer.epilogue else alone]
+    picked, alone = case.time(functools.partial(case.fused, None), checked=True), case.time(case.alone)
+    cells = [picked, *best, alone, case.time(case.separate) if layer.epilogue else alone]
     ranked, verdict = sorted(times, key=times.__getitem__), []
     if ranked:
         rate = 2 * height * sum(layer.widths) * layer.depth / times[ranked[0]]
@@ -323,18 +313,16 @@ def sweep(arguments: argparse.Namespace) -> int:
 
     def routes_for(layer: Layer, height: int) -> list[Route]:
         others = (tiny_candidates if arguments.tiny else candidates)(card, layer, height)
-        routes = dict.fromkeys([present_route(card, layer, height), CUBLAS, *others])
+        routes = dict.fromkeys([POINTERS, CUBLAS, *others])
         return [route for route in routes if kind_of(route) in arguments.routes]
 
     print("The interpreter, whose times mean nothing" if arguments.tiny else torch.cuda.get_device_name())
-    print(
-        "present: pointers with today's tile. cublas: with our epilogue launch. alone: cuBLAS, no epilogue."
-    )
+    print("picked: what fxinject does. cublas: with our epilogue launch. alone: cuBLAS, no epilogue.")
     print("+torch: cuBLAS and PyTorch's kernels. ceiling: the winner's share of cuBLAS's top rate.")
     _row(
         "layer",
         "rows x n x k",
-        "present",
+        "picked",
         *(kind[:7] for kind in KINDS),
         "alone",
         "+torch",
@@ -353,8 +341,8 @@ def sweep(arguments: argparse.Namespace) -> int:
             if time.monotonic() > deadline:
                 print(f"{layer.name}, {height} rows: out of time")
                 continue
-            case, present = Case(layer, height, device, least_bytes), present_route(card, layer, height)
-            failures += measure(case, routes_for(layer, height), present, arguments.all)
+            case = Case(layer, height, device, least_bytes)
+            failures += measure(case, routes_for(layer, height), arguments.all)
     return failures
 
 

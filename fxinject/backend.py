@@ -32,6 +32,7 @@ from .torch_internals import (
     let_any_thread_trace,
     module_of_call,
     original_module,
+    run_before_guards,
     skip_causal_mask_detection,
     unaffected_by_other_threads_traces,
 )
@@ -70,7 +71,10 @@ def _compile_frame(
     try:
         # A trace keeps nearly all that it makes, so collecting garbage meanwhile costs a fifth of its time.
         with dynamo_settings(_DYNAMO_SETTINGS), no_collection(), stage("tracing the model"):
-            return compile_it()
+            compiled = compile_it()
+            for head_start in compiler.tally.head_starts:
+                run_before_guards(compiled, head_start)
+            return compiled
     except TracedCallFailure as error:  # Nearly always bad input, for which eager's error is the clear one.
         if not may_run_eagerly:
             raise
@@ -82,6 +86,7 @@ def _compile_frame(
         raise
     finally:
         _TRACING.reset(token)
+        compiler.tally.head_starts.clear()
 
 
 def _compiler_for(mode: str | None = None, options: Any = None) -> Compiler:

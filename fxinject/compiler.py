@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from . import cuda_graphs, store
 from .capture import CannotCapture, capture, require_plain_tensors
 from .gradients import needs_gradients, with_gradients
-from .indices import check_lookups
+from .indices import check_lookups, with_deferred_check
 from .lowering import building_first, directly, inductor_pays_in_generate, runs_on_cuda, through_inductor
 from .memory import raise_if_out_of_memory
 from .options import Options
@@ -20,6 +20,7 @@ from .parallel.graphs import example_parts, keep_whole, on_parts, sharding_for
 from .parallel.joining import team_for
 from .passes.cleanup import has_effect
 from .passes.direct import collapse_views, note_call_forms
+from .passes.lookups import defer_checks
 from .passes.mutation import writes_an_input
 from .passes.nodes import NearMiss, is_fused
 from .passes.pipeline import rewrite
@@ -32,9 +33,12 @@ from .report import Miss, Report, combined, first_line, publish
 from .stock import as_stock, has_no_transformer, may_attend
 from .subclasses import OnPlainParts, opened
 from .torch_internals import (
+    SET_GRAD_ENABLED,
     autocast_disabled,
+    drop_guards_on_idle_hooks,
     ends_in_a_break,
     fake_tensors,
+    input_reader,
     real_tensors,
     size_assumptions,
     storage_key,
@@ -52,6 +56,8 @@ class Tally:
         self.reports: list[Report] = []
         self.frames: set[int] = set()
         """The code objects that Dynamo has traced, by identity. Graph breaks make them several."""
+        self.head_starts: list[Callable[[dict[str, Any]], None]] = []
+        """For the frame being compiled, whose guards do not exist yet."""
         self._settled = False
 
     def add(self, report: Report) -> None:
@@ -85,6 +91,8 @@ class Facts:
     for_inductor: bool = False
     against_replay: str | None = None
     has_stable_weights: bool = False
+    deferred_checks: int | None = None
+    """See `passes/lookups.py`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,8 +121,9 @@ class Compiler:
             if compiled := as_stock(graph, inputs, self.mode, facts.report):
                 self.tally.add(report)
                 is_plain = self.mode in (None, "default") and plain is graph and not needs_gradients(inputs)
-                return self._replaying(compiled, None, inputs, facts) if is_plain else compiled
-        compiled = self._lowered(module, parts, facts)
+                source = None if facts.deferred_checks else graph
+                return self._replaying(compiled, None, inputs, facts, source) if is_plain else compiled
+        compiled = self._lowered(module, parts, facts, graph if plain is graph else None)
         self.tally.add(facts.report)
         if facts.sharding:
             compiled = on_parts(compiled, facts.sharding)
@@ -160,6 +169,7 @@ class Compiler:
     def _stored_or_rewritten(
         self, graph: fx.GraphModule, inputs: Sequence[Any], stepping: Stepping | None
     ) -> tuple[fx.GraphModule, Facts]:
+        drop_guards_on_idle_hooks(_may_need_gradients(graph))
         require_plain_tensors(inputs, bool(self.team))
         sharding = sharding_for(self.team, inputs, stepping) if self.team else None
         path = store.path_for(graph, inputs, repr((self, sharding)))
@@ -171,7 +181,13 @@ class Compiler:
                     store.save(path, *rewritten)
         return rewritten
 
-    def _lowered(self, module: fx.GraphModule, inputs: Sequence[Any], facts: Facts) -> Callable[..., Any]:
+    def _lowered(
+        self,
+        module: fx.GraphModule,
+        inputs: Sequence[Any],
+        facts: Facts,
+        source: fx.GraphModule | None = None,
+    ) -> Callable[..., Any]:
         if facts.for_inductor:
             with fake_tensors():
                 examples = example_parts(facts.sharding, inputs) if facts.sharding else [*inputs]
@@ -184,7 +200,13 @@ class Compiler:
         builds_first = facts.can_run_twice and has_triton()
         # Chained kernels are other builds.
         plain, chained = (building_first(compiled, inputs) if builds_first else compiled for _ in range(2))
-        return self._replaying(plain, chained if facts.has_stable_weights else None, inputs, facts)
+        compiled = self._replaying(
+            plain, chained if facts.has_stable_weights else None, inputs, facts, source
+        )
+        return with_deferred_check(compiled) if facts.deferred_checks else compiled
+
+    def _may_replay(self, inputs: Sequence[Any]) -> bool:
+        return self.options.replay and not (self.generates or self.team) and cuda_graphs.can_record(inputs)
 
     def _replaying(
         self,
@@ -192,14 +214,18 @@ class Compiler:
         chained: Callable[..., Any] | None,
         inputs: Sequence[Any],
         facts: Facts,
+        source: fx.GraphModule | None,
     ) -> Callable[..., Any]:
-        is_plain_call = not (self.generates or facts.stepping or self.team)
-        if not (self.options.replay and is_plain_call and cuda_graphs.can_record(inputs)):
+        """A replay may have a head start if it takes the inputs of Dynamo's graph `source`."""
+        if facts.stepping or not self._may_replay(inputs):
             return plain
         if facts.against_replay:
             log.info("No call of this graph is replayed, because %s.", facts.against_replay)
             return plain
-        return Replays(plain, chained, inputs)
+        replays = Replays(plain, chained, inputs)
+        if source and facts.deferred_checks is not None and (read := input_reader(source, replays.brought)):
+            self.tally.head_starts[:] = [lambda variables: replays.start_early(lambda: read(variables))]
+        return replays
 
     def _allows_inductor(self, inputs: Sequence[Any]) -> bool:
         return runs_on_cuda(inputs) if self.options.inductor is None else self.options.inductor
@@ -222,6 +248,8 @@ class Compiler:
                 stepping(graph)
             else:
                 facts.against_replay = obstacle_to_a_plain_call(graph)
+                if self._may_replay(inputs) and not facts.against_replay:
+                    facts.deferred_checks = defer_checks(graph)
             facts.has_stable_weights = has_stable_weights(graph)
             may_skip = self.generates and not self.options.inductor
             pays = not may_skip or inductor_pays_in_generate(graph)
@@ -245,6 +273,12 @@ class Compiler:
             raise CannotCapture(f"a pass failed: {first_line(error)}") from error
         log.debug("rewritten graph:\n%s", module.graph)
         return module, facts
+
+
+def _may_need_gradients(graph: fx.GraphModule) -> bool:
+    return torch.is_grad_enabled() or bool(
+        graph.graph.find_nodes(op="call_function", target=SET_GRAD_ENABLED)
+    )
 
 
 def _without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:

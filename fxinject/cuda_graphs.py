@@ -51,8 +51,10 @@ def current_lane(device: torch.device) -> Hashable | None:
     return current_raw_stream(device.index)
 
 
-def bytes_ever_allocated(device: torch.device) -> int:
-    return torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]["allocated"]
+def ever_allocated(device: torch.device) -> tuple[int, int]:
+    """Tensors, and bytes."""
+    counts = torch.cuda.memory_stats_as_nested_dict(device)
+    return counts["allocation"]["all"]["allocated"], counts["allocated_bytes"]["all"]["allocated"]
 
 
 def bytes_reserved(device: torch.device) -> int:

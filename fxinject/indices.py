@@ -4,6 +4,7 @@ Inductor counts a negative index from the end, so a token id of -100 would read 
 CPU its own check may also fail inside a parallel region, which ends the process.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -50,3 +51,14 @@ def check_lookups(module: fx.GraphModule, on_cuda: bool) -> None:
                 new = graph.call_function(torch.ops.fxinject.checked.default, (indices, table, axis))
         node.update_arg(places[1], new)
     module.recompile()
+
+
+def with_deferred_check(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a graph whose last result is the one that `passes/lookups.py` adds."""
+
+    def call(*inputs: Any) -> Any:
+        *results, were_in_range = function(*inputs)
+        aten._assert_async.msg(were_in_range, "index out of bounds")
+        return results
+
+    return call

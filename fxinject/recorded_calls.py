@@ -98,8 +98,17 @@ class RecordedCall:
             self.added_bytes += size
         return torch.empty(0, dtype=x.dtype, device=x.device).set_(storage, 0, x.shape, x.stride())
 
-    def __call__(self, inputs: list[Tensor]) -> list[Any]:
+    def takes(self, inputs: list[Any]) -> bool:
+        """For inputs that have the right sizes, but that no guard has seen yet."""
+        return all(
+            type(x) is Tensor and x.dtype is own.dtype and x.device == own.device and not x.requires_grad
+            for x, own in zip(inputs, self._inputs, strict=True)
+        )
+
+    def start(self, inputs: list[Tensor]) -> None:
         copy_all(self._inputs, inputs)
         self._graph.replay()
+
+    def results(self) -> list[Any]:
         copies = [each.clone() for each in self._storages]
         return [restrided(copies[x[0]], *x[1:]) if type(x) is _Result else x for x in self._results]

@@ -5,16 +5,19 @@ The host cannot launch the kernels of such a call as fast as they run.
 
 import array
 import logging
+import operator
 import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import cuda_graphs
+from .head_start import Budget, Weights
 from .recorded_calls import RecordedCall, suits_buffers
 from .report import first_line
 from .torch_internals import is_profiling, is_weight
@@ -22,8 +25,8 @@ from .triton_kernels.chaining import chained_launches
 
 log = logging.getLogger(__name__)
 
-_MOST_WRITTEN_BYTES = 2 * 2**30
-"""A call that allocates more than this in all keeps the GPU busy by itself."""
+_MOST_BYTES_A_TENSOR = 48 * 2**20
+"""A call whose tensors are larger on average keeps the GPU busy by itself."""
 _MOST_ADDED_BYTES = 2**30
 """For the buffers and the pool of all recordings in the process."""
 _MOST_RECORDINGS = 512
@@ -34,6 +37,8 @@ _MOST_FAILURES = 3
 
 _LOCK = threading.Lock()
 _TABLES: "weakref.WeakSet[_Table]" = weakref.WeakSet()
+_STARTED: dict[Hashable, tuple[int, weakref.ref, list[weakref.ref]]] = {}
+"""By lane: the thread, recording and inputs of a head start whose results are still in the buffers."""
 
 
 class _Table:
@@ -63,6 +68,22 @@ def _keep(table: OrderedDict, key: Hashable, entry: Any, most: int) -> None:
         table.popitem(last=False)
 
 
+def _key(lane: Hashable, addresses: bytes, copied: list[Tensor], sizes: list[int]) -> tuple:
+    return (
+        lane,
+        torch.is_inference_mode_enabled(),
+        addresses,
+        *sizes,
+        *[(x.shape, x.stride()) for x in copied],
+    )
+
+
+def _is_start_of(started: Any, recording: RecordedCall, copied: list[Tensor]) -> bool:
+    if not started or started[0] != threading.get_ident() or started[1]() is not recording:
+        return False
+    return all(then() is now for then, now in zip(started[2], copied, strict=True))
+
+
 def _drop_all_recordings() -> bool:
     """Returns whether there were any."""
     with _LOCK:
@@ -84,9 +105,11 @@ class Replays:
     ) -> None:
         self._function, self._chained = function, chained
         tensors = [place for place, each in enumerate(inputs) if isinstance(each, Tensor)]
-        self._weights = [place for place in tensors if is_weight(inputs[place])]
+        self._is_weight = [isinstance(each, Tensor) and is_weight(each) for each in inputs]
         self._copied = [place for place in tensors if not is_weight(inputs[place])]
         self._sizes = [place for place, each in enumerate(inputs) if not isinstance(each, Tensor)]
+        self._budget = Budget()
+        self._latest: tuple[Weights, weakref.ref[_Table]] | None = None
         self._device = inputs[tensors[0]].device
         self._tables: weakref.WeakKeyDictionary[Any, _Table] = weakref.WeakKeyDictionary()
         self._failures = 0
@@ -99,30 +122,66 @@ class Replays:
                 raise
         return self._function(*inputs)  # It has no side effects.
 
+    @property
+    def brought(self) -> list[int]:
+        """The places of the inputs that `start_early` needs."""
+        return [*self._copied, *self._sizes]
+
+    def start_early(self, read: Callable[[], list[Any]]) -> None:
+        """Must come before each call, if before any. See `head_start.py`."""
+        if (lane := self._lane()) is None:
+            return
+        with _LOCK:
+            _STARTED.pop(lane, None)
+            if not (self._latest and self._budget.allows_start()):
+                return
+            if not (table := self._latest[1]()):
+                self._latest = None
+                return
+            brought, weights = read(), self._latest[0]
+            copied, sizes = brought[: len(self._copied)], brought[len(self._copied) :]
+            recording = table.recordings.get(_key(lane, weights.addresses, copied, sizes))
+            if not (recording and recording.takes(copied)):
+                return
+            if not weights.can_be_read():
+                self._latest = None
+                return
+            self._budget.note_start()
+            recording.start(copied)
+            _STARTED[lane] = threading.get_ident(), weakref.ref(recording), [*map(weakref.ref, copied)]
+
+    def _lane(self) -> Hashable | None:
+        """A profile is to show the operators."""
+        return None if is_profiling() else cuda_graphs.current_lane(self._device)
+
     def _replay_or_run(self, inputs: Sequence[Any]) -> Any:
-        # A profile is to show the operators.
-        if is_profiling() or (lane := cuda_graphs.current_lane(self._device)) is None:
+        if (lane := self._lane()) is None:
             return self._function(*inputs)
-        weights, copied = ([inputs[place] for place in each] for each in (self._weights, self._copied))
+        weights, copied = [*compress(inputs, self._is_weight)], [inputs[place] for place in self._copied]
         addresses = array.array("Q", map(Tensor.data_ptr, weights)).tobytes()  # Thousands of keys are kept.
-        sizes = (*[inputs[place] for place in self._sizes], *[(x.shape, x.stride()) for x in copied])
-        key = (lane, torch.is_inference_mode_enabled(), addresses, sizes)
+        key = _key(lane, addresses, copied, [inputs[place] for place in self._sizes])
         owner = weights[0].untyped_storage() if weights else self
         with _LOCK:
+            started = _STARTED.pop(lane, None)
             table = self._tables.get(owner) or self._tables.setdefault(owner, _Table())
             table.credit = min(table.credit + 1, _MOST_RECORDINGS * _CALLS_PER_RECORDING)
             if recording := table.recordings.get(key):
                 table.recordings.move_to_end(key)
-                return recording(copied)
+                if not (was_started := _is_start_of(started, recording, copied)):
+                    recording.start(copied)
+                self._budget.note_call(was_started)
+                if not (self._latest and self._latest[0].addresses == addresses):
+                    self._latest = Weights(weights, addresses), weakref.ref(table)
+                return recording.results()
             if self._failures < _MOST_FAILURES and table.is_due(key):
                 return self._run_and_record(table, key, inputs, copied)
         return self._function(*inputs)
 
     def _run_and_record(self, table: _Table, key: tuple, inputs: Sequence[Any], copied: list[Tensor]) -> Any:
-        before = cuda_graphs.bytes_ever_allocated(self._device)
+        before = cuda_graphs.ever_allocated(self._device)
         results = self._function(*inputs)
-        written = cuda_graphs.bytes_ever_allocated(self._device) - before
-        if written > _MOST_WRITTEN_BYTES or not suits_buffers(copied, results):
+        tensors, written = map(operator.sub, cuda_graphs.ever_allocated(self._device), before)
+        if written > tensors * _MOST_BYTES_A_TENSOR or not suits_buffers(copied, results):
             table.may_suit[key] = False
             return results
         table.credit -= _CALLS_PER_RECORDING

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import functools
+import re
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
@@ -380,6 +381,43 @@ def _within(converter: Any, around: Callable[[Any, Callable[[], Any]], Any]) -> 
 
     vars(convert).update(vars(converter), _clone_with_backend=converter._clone_with_backend)
     return convert
+
+
+def input_reader(
+    graph: fx.GraphModule, places: Sequence[int]
+) -> Callable[[dict[str, Any]], list[Any]] | None:
+    """Fetches some of a graph's inputs from its frame's variables. None if that takes more than lookups."""
+    placeholders: Any = graph.graph.find_nodes(op="placeholder")
+    sources = [getattr(placeholders[place], "_dynamo_source", None) for place in places]
+    names = [each.name if each else "" for each in sources]
+    if not all(
+        re.fullmatch(r"L(\[('\w+'|-?\d+)\]|\.\w+|(?<=\.size)\(\)|(?<=\.stride)\(\))+", each) for each in names
+    ):
+        return None
+    return eval(f"lambda L: [{', '.join(names)}]", {})
+
+
+def run_before_guards(compiled: Any, action: Callable[[dict[str, Any]], None]) -> None:
+    """Each check of this frame's guards calls `action(variables)`, just after those on global state."""
+
+    def guard(variables: dict[str, Any]) -> bool:
+        with contextlib.suppress(Exception):  # The variables may hold anything.
+            action(variables)
+        return True
+
+    if compiled.guarded_code:
+        guards = compiled.guarded_code.guard_manager
+        guards.root.add_lambda_guard(guard, ["fxinject's head start"], None)
+        guards.populate_diff_guard_manager()  # The copy that `skip_guard_eval_unsafe` checks.
+
+
+def drop_guards_on_idle_hooks(needs_gradients: bool) -> None:
+    """Six empty tables a module take half of the guards' time. Two only describe the hooks in two others."""
+    idle = ("_hooks_with_kwargs", *(() if needs_gradients else ("._backward_hooks", "._backward_pre_hooks")))
+    guards = TracingContext.get().guards_context.dynamo_guards.inner
+    for guard in [*guards]:
+        if guard.create_fn_name() == "EMPTY_NN_MODULE_HOOKS_DICT" and guard.name.endswith(idle):
+            guards.discard(guard)
 
 
 def ends_in_a_break(graph: fx.GraphModule) -> bool:

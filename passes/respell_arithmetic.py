@@ -176,3 +176,23 @@ def moment_of_pair(b: Builder, whole: Node, index: int) -> Node | None:
             return b.call(spread.correction, x, axes, correction=correction, keepdim=keep)
         return b.call(aten.mean.dim, x, axes, keep)
     return None
+
+
+@respells(aten.conv2d)
+def _patches(
+    build: Builder, x: Node, weight: Node, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int
+) -> Node | None:
+    """An image cut into patches that do not overlap is a linear. cuDNN is slow with so few channels."""
+    width, channels, *patch = shape(weight)
+    is_plain = groups == 1 and set(padding) == {0} and set(dilation) == {1} and value(weight).is_contiguous()
+    if not (is_plain and rank(x) == 4 and all(isinstance(each, int) for each in (channels, *patch))):
+        return None
+    (batch, _, high, wide), (down, across) = shape(x), patch
+    is_tiled = [*stride, *stride][:2] == patch and same_shape((high % down, wide % across), (0, 0))
+    if not is_tiled or channels > 4 or down * across < 16:
+        return None
+    grid = (batch, high // down, wide // across)
+    cut = build.reshape(x, (batch, channels, grid[1], down, grid[2], across))
+    rows = build.reshape(build.permute(cut, (0, 2, 4, 1, 3, 5)), (*grid, channels * down * across))
+    product = build.call(MATMUL, rows, build.transpose(build.reshape(weight, (width, shape(rows)[-1]))))
+    return build.permute(build.call(aten.add.Tensor, product, bias) if bias else product, (0, 3, 1, 2))

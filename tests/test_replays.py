@@ -29,7 +29,7 @@ def counts(monkeypatch):
         for name, answer in (
             ("can_record", True),
             ("current_lane", 0),
-            ("bytes_ever_allocated", 0),
+            ("ever_allocated", (1, 0)),
             ("bytes_reserved", 0),
         ):
             monkeypatch.setattr(cuda_graphs, name, lambda _, answer=answer: answer)
@@ -178,12 +178,14 @@ def test_endless_new_sizes_are_recorded_at_a_bounded_pace(counts, monkeypatch):
     assert max(len(each.recordings) for each in replays._TABLES if each.credit < 64) == 4
 
 
-@pytest.mark.parametrize("limit", ["_MOST_COPIED_BYTES", "_MOST_WRITTEN_BYTES"])
+@pytest.mark.parametrize("limit", ["_MOST_COPIED_BYTES", "_MOST_BYTES_A_TENSOR"])
 def test_only_small_calls_are_recorded(limit, counts, monkeypatch):
     fast, written = compiled(model := Block(), dynamic=True), [0]
     monkeypatch.setattr(recorded_calls if "COPIED" in limit else replays, limit, 5000)
     monkeypatch.setattr(
-        cuda_graphs, "bytes_ever_allocated", lambda _: written.append(written[-1] + size * 128) or written[-1]
+        cuda_graphs,
+        "ever_allocated",
+        lambda _: written.append(written[-1] + size * 128) or (len(written), written[-1]),
     )
     for size, recorded in ((50, 0), (3, 1)):
         assert_agrees(fast, model, rows(size), rows(size), rows(size))
@@ -205,13 +207,11 @@ def test_all_graphs_share_buffers_and_one_budget(counts, monkeypatch):
 
 def test_a_shortage_of_memory_drops_the_recordings_first(counts, monkeypatch):
     assert_agrees(fast := compiled(model := Block()), model)
-    stock = cuda_graphs.current_lane
 
-    def short(device):
-        monkeypatch.setattr(cuda_graphs, "current_lane", stock)
+    def short(recording):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(cuda_graphs, "current_lane", short)
+    monkeypatch.setattr(recorded_calls.RecordedCall, "results", short)
     assert_agrees(fast, model, times=1)
     gc.collect()  # The stand-in refers to its recording.
     assert not any(each.recordings for each in replays._TABLES) and not recorded_calls._BUFFERS

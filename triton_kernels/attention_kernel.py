@@ -7,6 +7,7 @@ Blocks of keys are *open* where nothing is hidden from any of the rows, and take
 The blocks around them are *edges*. The rest are skipped, unless a row turns out to have only masked keys.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from torch import Tensor
 from .access import is_present, load, load_operands
 from .attention import LARGEST_HEAD
 from .cache import make_room
-from .card import dot_precision
+from .card import dot_precision, on_tensor_cores
 from .chaining_kernel import release_next, wait_for_previous
 from .formula_kernel import triton_function
 from .mixing import RESULT_ORDER
@@ -26,8 +27,24 @@ from .rotary_kernel import fill_cache, load_rotated, plan_fill, table_arguments
 from .runner import run
 from .softmax_kernel import attend, first_state, plan_merge, plan_target, store_state
 from .spans import SPAN_WIDTH
-from .spans_kernel import FAR_ABOVE_HIDDEN, FINITE, LIVE, OPEN, any_row, every_row
-from .tiles import FEW_ROWS, attention_tile, ceil_div, keys_per_split, lanes_for
+from .spans_kernel import FAR_ABOVE_HIDDEN, load_spans, shared_ranges
+from .tiles import ATTENTION_LENGTHS, FEW_ROWS, attention_tile, ceil_div, keys_per_split, lanes_for
+
+_BAND_BYTES = 16 * 2**20
+"""So many keys and values stay in L2."""
+
+
+@triton.jit
+def _load_block(
+    source: tl.tuple, corner: tl.tuple, limits: tl.tuple, STEP: tl.constexpr, LANES: tl.constexpr
+) -> tl.tensor:
+    """`source` is a view or a descriptor."""
+    batch, key_head, first = corner
+    if isinstance(source, tl.tensor_descriptor):
+        return source.load([batch, key_head, first, 0]).reshape(STEP, LANES)
+    else:
+        index = (batch, key_head, first + tl.arange(0, STEP)[:, None], tl.arange(0, LANES)[None, :])
+        return load(source, index, limits)
 
 
 @triton.jit
@@ -39,7 +56,8 @@ def _attend_block(
     operands: tl.tuple,
     place: tl.tuple,
     limits: tl.tuple,
-    columns: tl.tensor,
+    block: tl.tensor,
+    STEP: tl.constexpr,
     SCORE: tl.constexpr,
     IS_EDGE: tl.constexpr,
     CAUSAL: tl.constexpr,
@@ -48,16 +66,16 @@ def _attend_block(
     PRECISION: tl.constexpr,
 ) -> tl.tuple:
     batch, key_head, head, position = place
-    key_index = (batch, key_head, columns[:, None], tl.arange(0, query.shape[1])[None, :])
-    value_index = (batch, key_head, columns[:, None], tl.arange(0, state[2].shape[1])[None, :])
+    corner, columns = (batch, key_head, block * STEP), block * STEP + tl.arange(0, STEP)
     if IS_EDGE:
-        key = load(keys, key_index, (limits[1], KEY_SIZE))
-        value = load(values, value_index, (limits[1], VALUE_SIZE))
+        key = _load_block(keys, corner, (limits[1], KEY_SIZE), STEP, query.shape[1])
+        value = _load_block(values, corner, (limits[1], VALUE_SIZE), STEP, state[2].shape[1])
         visible = columns[None, :] < limits[1]
         if CAUSAL:
             visible &= columns[None, :] <= position
     else:
-        key, value = load(keys, key_index, (KEY_SIZE,)), load(values, value_index, (VALUE_SIZE,))
+        key = _load_block(keys, corner, (KEY_SIZE,), STEP, query.shape[1])
+        value = _load_block(values, corner, (VALUE_SIZE,), STEP, state[2].shape[1])
         visible = True
     loaded = load_operands(operands, (batch, head, position, columns[None, :]), limits)
     return attend(state, query, key, value, loaded, visible, SCORE, PRECISION)
@@ -70,31 +88,35 @@ def _between(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _blocks(
-    spans: tl.tuple,
-    rows: tl.tuple,
-    start: tl.tensor,
-    stop: tl.tensor,
-    open_stop: tl.tensor,
-    STEP: tl.constexpr,
+    spans: tl.tensor, start: tl.tensor, stop: tl.tensor, open_stop: tl.tensor, STEP: tl.constexpr
 ) -> tl.tuple:
     """Three ranges of blocks, each within the one before: finite, live and open, as in `spans.py`."""
     first = start // STEP
     finite = (first, tl.maximum(tl.cdiv(stop, STEP), first))
     live, open_start = finite, start
-    if len(spans) > 0:
-        low, high = any_row(spans[0], rows, FINITE)
-        low = _between(low // STEP, finite[0], finite[1])
-        finite = (low, _between(tl.cdiv(high, STEP), low, finite[1]))
-        low, high = any_row(spans[0], rows, LIVE)
-        low = _between(low // STEP, finite[0], finite[1])
-        live = (low, _between(tl.cdiv(high, STEP), low, finite[1]))
-        open_start, high = every_row(spans[0], rows, OPEN)
-        open_stop = tl.minimum(open_stop, high)
+    if spans is not None:
+        finite_keys, live_keys, open_keys = shared_ranges(spans)
+        low = _between(finite_keys[0] // STEP, finite[0], finite[1])
+        finite = (low, _between(tl.cdiv(finite_keys[1], STEP), low, finite[1]))
+        low = _between(live_keys[0] // STEP, finite[0], finite[1])
+        live = (low, _between(tl.cdiv(live_keys[1], STEP), low, finite[1]))
+        open_start, open_stop = open_keys[0], tl.minimum(open_stop, open_keys[1])
     low = _between(tl.cdiv(open_start, STEP), live[0], live[1])
     return finite, live, (low, _between(open_stop // STEP, low, live[1]))
 
 
-@triton.jit(do_not_specialize=["key_heads", "queries", "past_length", "splits", "split_length"])
+@triton.jit
+def _own_rows(row_blocks: tl.tensor, band: tl.tensor) -> tl.tuple:
+    """Which split of which sequence, and which block of its rows.
+
+    Programs run through a band of those at a time, last rows first: under a causal mask these take longest.
+    """
+    first, within = tl.program_id(0) // (band * row_blocks) * band, tl.program_id(0) % (band * row_blocks)
+    width = tl.minimum(tl.num_programs(0) // row_blocks - first, band)
+    return first + within % width, row_blocks - 1 - within // width
+
+
+@triton.jit(do_not_specialize=["key_heads", "queries", "past_length", "splits", "split_length", "band"])
 def fxinject_attention(
     q: tl.tuple,
     keys: tl.tuple,
@@ -113,6 +135,7 @@ def fxinject_attention(
     past_length: tl.tensor,
     splits: tl.tensor,
     split_length: tl.tensor,
+    band: tl.tensor,
     GROUP: tl.constexpr,
     KEY_SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
@@ -130,9 +153,7 @@ def fxinject_attention(
     CHAINED: tl.constexpr,
 ) -> None:
     release_next(CHAINED)
-    row_blocks = tl.cdiv(queries * GROUP, ROWS)
-    # The last rows come first, since under a causal mask they take longest.
-    rest, row_block = tl.program_id(0) // row_blocks, row_blocks - 1 - tl.program_id(0) % row_blocks
+    rest, row_block = _own_rows(tl.cdiv(queries * GROUP, ROWS), band)
     sequence, split = rest // splits, rest % splits
     batch, key_head = sequence // key_heads, sequence % key_heads
     rows = row_block * ROWS + tl.arange(0, ROWS)[:, None]
@@ -142,6 +163,9 @@ def fxinject_attention(
     stop = tl.minimum(start + split_length * STEP, length)
 
     wait_for_previous(CHAINED)
+    own_spans = None
+    if len(spans) > 0:
+        own_spans = load_spans(spans[0], (batch, head, tl.minimum(position, queries - 1)))
     index = (batch, head, position, key_lanes[None, :])
     query = load_rotated(q, q_tables, index, (queries, KEY_SIZE), Q_ROTATION)
     # With one block of rows, no other program reads these positions, so this one may write them first.
@@ -181,13 +205,11 @@ def fxinject_attention(
     if CAUSAL:
         open_stop = tl.minimum(stop, row_block * ROWS // GROUP + 1)
         stop = tl.minimum(stop, (row_block * ROWS + ROWS - 1) // GROUP + 1)
-    real_rows = (batch, head, tl.minimum(position, queries - 1))
-    outer, around, inner = _blocks(spans, real_rows, start, stop, open_stop, STEP)
+    outer, around, inner = _blocks(own_spans, start, stop, open_stop, STEP)
 
     state = first_state(sinks, (batch, head, position), (queries,), split, VALUE_LANES)
     place, limits = (batch, key_head, head, position), (queries, length)
     for block in range(inner[0], inner[1]):
-        columns = block * STEP + tl.arange(0, STEP)
         state = _attend_block(
             state,
             query,
@@ -196,7 +218,8 @@ def fxinject_attention(
             operands,
             place,
             limits,
-            columns,
+            block,
+            STEP,
             OPEN_SCORE,
             False,
             False,
@@ -208,7 +231,6 @@ def fxinject_attention(
     for _ in range(1 + len(spans)):
         hole = inner[1] - inner[0]
         for block in range(around[0], around[1] - hole):
-            columns = tl.where(block < inner[0], block, block + hole) * STEP + tl.arange(0, STEP)
             state = _attend_block(
                 state,
                 query,
@@ -217,7 +239,8 @@ def fxinject_attention(
                 operands,
                 place,
                 limits,
-                columns,
+                tl.where(block < inner[0], block, block + hole),
+                STEP,
                 SCORE,
                 True,
                 CAUSAL,
@@ -271,7 +294,9 @@ def _plan_launches(
     plan.results = [result]
 
     operand_bytes = sum(each.dtype.itemsize for each in operands if _may_be_dense(each, queries))
-    tile = attention_tile(plan.card, queries * group, *sizes, q.dtype.itemsize, operand_bytes)
+    tile = attention_tile(
+        plan.card, batch * key_heads, queries * group, length, *sizes, q.dtype.itemsize, operand_bytes
+    )
     row_blocks = ceil_div(queries * group, tile.rows)
     pending: list[tuple[Slot, Slot | None]] = list(
         zip((k, v)[: len(caches)], past or (None, None), strict=False)
@@ -291,14 +316,25 @@ def _plan_launches(
     target = plan_target(plan, result, splits)
     q_views, q_rotation = table_arguments(q, q_tables, rotary_width, interleaved)
     k_views, k_rotation = table_arguments(k, k_tables, rotary_width, interleaved)
+    pairs = list(zip((keys, values), sizes, strict=True))
+    sources: list[Any] = [each.view(batch, key_heads, length, size) for each, size in pairs]
+    by_descriptors = (
+        (tile.rows >= 64 and q.dtype.itemsize == 2 and not pending)
+        and (keys.allows_descriptor and values.allows_descriptor)
+        and plan.affords_descriptors(2 * batch * heads * queries * length * sum(sizes))
+    )
+    if by_descriptors:
+        sources = [each.descriptor(1, 1, tile.step, lanes_for(size)) for each, size in pairs]
+    band = _BAND_BYTES // (steps * tile.step * sum(sizes) * q.dtype.itemsize)
     plan.launch(
         fxinject_attention,
         programs * splits,
         tile.warps,
         tile.stages,
+        tile.registers if by_descriptors else 0,  # Addresses would spill.
         q=q.view(*q.shape),
-        keys=keys.view(batch, key_heads, length, sizes[0]),
-        values=values.view(batch, key_heads, length, sizes[1]),
+        keys=sources[0],
+        values=sources[1],
         operands=[operand.batched(batch, heads, queries, length) for operand in operands],
         q_tables=q_views,
         k_tables=k_views,
@@ -313,6 +349,7 @@ def _plan_launches(
         past_length=past_length,
         splits=splits,
         split_length=steps,
+        band=max(1, min(band, batch * key_heads * splits)),
         GROUP=group,
         KEY_SIZE=sizes[0],
         VALUE_SIZE=sizes[1],
@@ -324,7 +361,7 @@ def _plan_launches(
         ZERO_EMPTY_ROWS=zero_empty_rows,
         Q_ROTATION=q_rotation,
         K_ROTATION=k_rotation,
-        PRECISION=precision,
+        PRECISION=on_tensor_cores(precision, q.dtype) if tile.rows >= 64 else precision,
         ROWS=tile.rows,
         STEP=tile.step,
     )
@@ -341,27 +378,23 @@ def plan_attention(plan: Plan, *arguments: Any) -> None:
     if length < 2 or (caches and caches[0].shape[2] != length):
         return  # Decode steps meet their few kernels within 16 tokens.
 
+    def plan_other(plan: Plan, sequences: int, other: int) -> None:
+        rows = other if queries == length else queries
+
+        def resized(slots: list[Slot], old: int, new: int) -> list[Slot]:
+            return [slot.resized(-4, batch, sequences).resized(-2, old, new) for slot in slots]
+
+        inputs = resized([q], queries, rows) + resized([k, v], length, other)
+        masks = [each.resized(-1, length, other) for each in resized(operands, queries, rows)]
+        tables = resized(q_tables, queries, rows), resized(k_tables, length, other)
+        by_row = resized(sinks, queries, rows), resized(spans, queries, rows)
+        _plan_launches(plan, inputs, masks, *tables, resized(caches, length, other), [], *by_row, *settings)
+
     def plan_others(plan: Plan) -> None:
-        for other in (2, 16, 65, 128, 1023, 1024):
-            rows = other if queries == length else queries
-
-            def resized(slots: list[Slot], old: int, new: int) -> list[Slot]:
-                return [slot.resized(-4, batch, 1).resized(-2, old, new) for slot in slots]
-
-            inputs = resized([q], queries, rows) + resized([k, v], length, other)
-            masks = [each.resized(-1, length, other) for each in resized(operands, queries, rows)]
-            tables = resized(q_tables, queries, rows), resized(k_tables, length, other)
-            _plan_launches(
-                plan,
-                inputs,
-                masks,
-                *tables,
-                resized(caches, length, other),
-                [],
-                resized(sinks, queries, rows),
-                resized(spans, queries, rows),
-                *settings,
-            )
+        # For each tile, a length that allows vectors and one that does not.
+        lengths = (2, 16, 65, 128, *(end + step for end in ATTENTION_LENGTHS for step in (-1, 0, 1, 16)))
+        for sequences, other in itertools.product((1, 256), lengths):
+            plan_other(plan, sequences, other)
 
     dtypes = tuple(each.dtype for each in (q, *operands, *q_tables, *k_tables, *sinks))
     heads = (q.shape[1], k.shape[1], q.shape[3], v.shape[3])

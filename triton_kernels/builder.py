@@ -15,24 +15,13 @@ import torch
 from triton.runtime import driver
 
 from ..garbage import no_collection
-from .plan import Descriptor, Launch, Plan, Slot, View, bound
+from .plan import Descriptor, Launch, Plan, Pointer, Slot, View, bound
 
 # Triton's compiler and the C compiler do most of their work without the GIL.
 _POOL = ThreadPoolExecutor(min(16, os.cpu_count() or 1), "fxinject-build")
 _BUILDS: dict[Hashable, Future] = {}
 _FIRST_SIZES: dict[Hashable, Hashable] = {}
 _COMPLETED: set[Hashable] = set()
-
-
-@dataclass(frozen=True)
-class _Pointer:
-    """All that Triton asks of a tensor."""
-
-    dtype: torch.dtype
-    is_aligned: bool
-
-    def data_ptr(self) -> int:
-        return 16 if self.is_aligned else self.dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -43,7 +32,9 @@ class _Blocks:
     block: tuple[int, ...]
 
     def descriptor(self) -> Any:
-        return Descriptor(0, self.block, (self.block[1], 1), self.block).of(_Pointer(self.dtype, True))
+        return Descriptor(0, self.block, (*[16] * (len(self.block) - 1), 1), self.block).of(
+            Pointer(self.dtype, True)
+        )
 
 
 def _integer_like(number: int, is_aligned: bool) -> int:
@@ -58,7 +49,7 @@ def _view_like(view: View, slot: Slot) -> tuple:
     strides = (
         _integer_like(each, is_aligned) if axis in outer else each for axis, each in enumerate(view.strides)
     )
-    return _Pointer(slot.dtype, is_aligned), *strides
+    return Pointer(slot.dtype, is_aligned), *strides
 
 
 def _stand_ins(launch: Launch, slots: Sequence[Slot]) -> tuple:

@@ -19,6 +19,11 @@ class Card:
         """As far as Triton is concerned: it emits no tensor-core instructions below sm_80."""
         return self.capability >= 80
 
+    @property
+    def is_hopper(self) -> bool:
+        """Later cards take tensor descriptors too, but no other card's tiles have been measured."""
+        return self.capability == 90
+
 
 KNOWN_CARDS = {
     "T4": Card(75, 40, 64 * 1024),
@@ -41,3 +46,8 @@ def dot_precision(dtype: torch.dtype) -> str:
     """Triton multiplies float32 as TF32 unless told otherwise; PyTorch's setting decides."""
     allowed = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return "tf32" if allowed else "ieee"
+
+
+def on_tensor_cores(precision: str, dtype: torch.dtype) -> str:
+    """Three TF32 products of each number's halves come nearer to the exact sum than cuBLAS's float32 does."""
+    return "tf32x3" if (precision, dtype) == ("ieee", torch.float32) else precision

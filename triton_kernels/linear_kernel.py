@@ -9,16 +9,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .access import load_operands, store
-from .card import dot_precision
-from .chaining_kernel import release_next, wait_for_previous
+from .access import INTERPRETED, load_operands, store
+from .card import Card, dot_precision, on_tensor_cores
+from .chaining_kernel import prefetch, release_next, wait_for_previous
 from .formula_kernel import triton_function
 from .linear_blocks_kernel import find_block, find_section, find_split, within_split
 from .linear_cublas import plan_cublas
 from .linear_epilogue_kernel import apply_epilogue, finished_piece, load_biases, plan_epilogue
 from .linear_persistent_kernel import fxinject_linear_persistent
-from .linear_routes import Product, Route, linear_route, route_heights, suits
-from .linear_tiles import epilogue_pieces, linear_tile
+from .linear_routes import Product, Route, linear_route, sample_heights, suits
+from .linear_tiles import SOME_ROWS, epilogue_pieces, linear_tile
 from .norm_kernel import plan_norm
 from .plan import Family, Plan, Slot
 from .products_kernel import (
@@ -29,7 +29,7 @@ from .products_kernel import (
     products_of_one_row,
 )
 from .runner import run
-from .tiles import Tile, ceil_div, norm_tile
+from .tiles import Tile, ceil_div, lanes_for, norm_tile
 
 
 class Norm(NamedTuple):
@@ -81,6 +81,8 @@ def fxinject_linear(
     IN_REGISTERS: tl.constexpr,
     NORM_BLOCK: tl.constexpr,
     RELEASES_LATE: tl.constexpr,
+    PREFETCHED_LINES: tl.constexpr,
+    LINE: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     release_next(CHAINED and not RELEASES_LATE)
@@ -100,12 +102,18 @@ def fxinject_linear(
         first_step = load_step(chosen, norm_operands, columns, tl.arange(0, STEP)[None, :], (width, DEPTH))
     elif IN_REGISTERS:
         first_step = load_weight_fragments(chosen, (first_column, 0), (width, DEPTH), COLUMNS, STEP, SLICES)
+    if PREFETCHED_LINES > 0 and not INTERPRETED:
+        lines = split * SPAN + tl.arange(0, PREFETCHED_LINES)[None, :] * LINE
+        end = tl.where(row_block == 0, tl.minimum((split + 1) * SPAN, DEPTH), 0)
+        for number in tl.static_range(len(chosen)):
+            prefetch(chosen[number], (columns[:, None], lines), (width, end))
+    IS_SHORT: tl.constexpr = ROWS <= 16 or PREFETCHED_LINES > 0
     # A short kernel loads the epilogue's inputs first to hide their latency. A tall one needs the registers.
-    if ROWS <= 16:
+    if IS_SHORT:
         added = load_biases(biases, section, columns, width, GATED)
     wait_for_previous(CHAINED)
     release_next(CHAINED and RELEASES_LATE)
-    if ROWS <= 16:
+    if IS_SHORT:
         loaded = load_operands(operands, (rows, columns[None, :]), (height, width))
     if ROWS == 1:
         product, up = products_of_one_row(
@@ -132,7 +140,7 @@ def fxinject_linear(
             x, chosen, rows, columns, height, width, DEPTH, PRECISION, STEP, SLICES, span
         )
 
-    if ROWS <= 16:
+    if IS_SHORT:
         value = apply_epilogue((product, up), added, loaded, EPILOGUE, GATED)
         store(result, (rows, offset + columns[None, :]), (height, offset + width), value)
     else:
@@ -153,7 +161,7 @@ def fxinject_linear(
             store(result, (rows, offset + run[None, :]), (height, offset + width), value)
 
 
-def _common_arguments(product: Product, tile: Tile, splits: int) -> dict[str, Any]:
+def _common_arguments(card: Card, product: Product, tile: Tile, splits: int) -> dict[str, Any]:
     """Those that both kernels take."""
     sizes = product.widths * 2 if product.is_gated else product.widths
     return {
@@ -165,7 +173,9 @@ def _common_arguments(product: Product, tile: Tile, splits: int) -> dict[str, An
         "SPLITS": splits,
         "SPAN": ceil_div(product.depth, splits * tile.step) * tile.step,
         "EPILOGUE": triton_function(product.epilogue),
-        "PRECISION": product.precision,
+        "PRECISION": on_tensor_cores(product.precision, product.x.dtype)
+        if tile.rows >= 64 and card.is_hopper
+        else product.precision,
         "ROWS": tile.rows,
         "COLUMNS": tile.columns,
         "STEP": tile.step,
@@ -177,7 +187,7 @@ def _plan_products(plan: Plan, product: Product, route: Route, norm: Norm) -> Sl
     (height, width), depth, tile = product.shape, product.depth, route.tile
     assert tile
     result = plan.empty((height, route.splits * width), product.dtype)
-    common = _common_arguments(product, tile, route.splits)
+    common = _common_arguments(plan.card, product, tile, route.splits)
     blocks = ceil_div(height, tile.rows) * common["ACROSS"] * route.splits
     pieces = common["PIECES"] = epilogue_pieces(tile, route.kind == "persistent")
     if route.kind == "persistent":
@@ -199,6 +209,7 @@ def _plan_products(plan: Plan, product: Product, route: Route, norm: Norm) -> Sl
             TRANSPOSED=product.is_transposed,
         )
         return result
+    line = 128 // product.weights[0].dtype.itemsize
     plan.launch(
         fxinject_linear,
         blocks,
@@ -218,6 +229,8 @@ def _plan_products(plan: Plan, product: Product, route: Route, norm: Norm) -> Sl
         SLICES=tile.slices,
         NORM_BLOCK=max(norm_tile(depth).columns, tile.step),
         RELEASES_LATE=tile.releases_late,
+        PREFETCHED_LINES=min(64, lanes_for(common["SPAN"] // line)) * tile.prefetches,
+        LINE=line,
     )
     return result
 
@@ -267,7 +280,7 @@ def _plan_launches(
         kept = [plan.empty(x.shape, weights[0].dtype)]
         norm = norm._replace(result=kept[0])
 
-    route = route or linear_route(plan.card, product)
+    route = route or linear_route(plan, product)
     if not suits(plan.card, product, route):
         raise UnsuitedRoute(f"{route} does not suit this card or these tensors")
     result = _plan_route(plan, product, route._replace(tile=route.tile or tile), norm)
@@ -281,7 +294,7 @@ def plan_linear(plan: Plan, *arguments: Any) -> None:
     height, route = x.shape[0], settings[-1]
 
     def plan_others(plan: Plan) -> None:
-        for other in route_heights(plan.card, plan.chained):
+        for other in sample_heights(plan, height):
             inputs, own, gains = (
                 [each.resized(-2, height, other) for each in group]
                 for group in ([x], operands, norm_operands)
@@ -292,7 +305,9 @@ def plan_linear(plan: Plan, *arguments: Any) -> None:
     if height > 1 and not (route and route.tile):
         dtypes = tuple(each.dtype for group in groups for each in group)
         layouts = tuple((weight.shape, weight.strides) for weight in weights)
-        plan.family = Family((settings, dtypes, layouts), height, plan_others)
+        plan.family = Family(
+            (settings, dtypes, layouts, plan.chained and height > SOME_ROWS), height, plan_others
+        )
 
 
 def launch(

@@ -1,16 +1,14 @@
 """Which way a product of `fxinject::linear` is computed. `python -m benchmarks.products` times them all."""
 
-import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import torch
 
 from .card import Card
-from .linear_tiles import SOME_ROWS, height_classes
-from .plan import Slot
-from .tiles import FEW_ROWS, Tile
+from .linear_tiles import SOME_ROWS, matrix_tile
+from .plan import Plan, Slot
+from .tiles import FEW_ROWS, Tile, ceil_div
 
 
 class Route(NamedTuple):
@@ -24,6 +22,8 @@ class Route(NamedTuple):
 
 
 POINTERS, CUBLAS = Route("pointers"), Route("cublas")
+_SPLITS = 4
+_FEW_WAVES_ROWS = 4096
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,11 @@ class Product:
         return self.x.shape[0], sum(self.widths)
 
     @property
+    def keeps_dtype(self) -> bool:
+        """cuBLAS rounds its result to the dtype of its input."""
+        return self.dtype == self.x.dtype
+
+    @property
     def is_transposed(self) -> bool:
         """Whether the weights are stored as [depth, width]."""
         return self.weights[0].strides[1] != 1
@@ -66,7 +71,7 @@ def _suits_descriptors(card: Card, product: Product, columns: int, splits: int) 
     # A descriptor cuts a block off only where the whole result ends.
     whole = product.widths if splits > 1 else product.widths[:-1]
     return (
-        card.capability == 90
+        card.is_hopper
         and all(each.allows_descriptor for each in (product.x, *stored))
         and all(width % columns == 0 for width in whole)
         and product.shape[1] * product.dtype.itemsize % 16 == 0
@@ -81,40 +86,73 @@ def suits(card: Card, product: Product, route: Route) -> bool:
     return route.kind == "pointers" or _suits_descriptors(card, product, route.tile.columns, route.splits)
 
 
-def _is_large_on_hopper(card: Card, product: Product) -> bool:
-    """From a depth of 4,096, a pass over the result costs about a tenth of the product, or less."""
-    is_half = product.dtype.itemsize == 2 and product.dtype == product.x.dtype
-    is_large = product.depth >= 4096 and min(product.widths) >= 1024
-    is_even = all(size % 16 == 0 for size in (product.depth, *product.widths))  # No others were timed.
-    return card.capability == 90 and is_half and is_large and is_even
+def persistent_routes(product: Product) -> dict[Route, float]:
+    """Each with the time of one block, as a share of the widest's. These are an H200's."""
+
+    def route(rows: int, columns: int, *rest: int, residents: int = 1) -> Route:
+        return Route("persistent", Tile(rows, columns // (1 + product.is_gated), *rest), residents=residents)
+
+    # Operands and results pass through shared memory too.
+    dtypes = (product.dtype, *(each.dtype for each in product.operands))
+    if len(dtypes) > 2 or any(each.itemsize > 2 for each in dtypes):
+        return {route(128, 128, 64, 4, 4): 0.55}
+    if product.operands:
+        routes = {route(128, 256, 64, 8, 3): 1, route(128, 128, 64, 4, 4): 0.55}
+    else:  # One resident multiplies while the other is in its epilogue.
+        routes = {route(128, 256, 64, 8, 4): 1, route(128, 128, 64, 4, 3, residents=2): 0.52}
+    return routes | ({route(64, 128, 128, 4, 4): 0.38} if product.shape[0] <= _FEW_WAVES_ROWS else {})
 
 
-class Rule(NamedTuple):
-    least_rows: int
-    most_rows: float
-    applies: Callable[[Card, Product], bool]
-    route: Route
+def _blocks(product: Product, route: Route) -> int:
+    assert route.tile
+    across = sum(ceil_div(width, route.tile.columns) for width in product.widths)
+    return ceil_div(product.shape[0], route.tile.rows) * across
 
 
-# The first that applies and suits is taken, or else `POINTERS`. A line needs a measurement behind it.
-RULES = [
-    # cuBLAS uses the tensor cores of sm_75, and Triton does not.
-    Rule(FEW_ROWS + 1, math.inf, lambda card, _: not card.has_tensor_cores, CUBLAS),
-    # At 2,048 rows, pointer loads took 1.1 to 1.9 times as long as cuBLAS.
-    Rule(2048, math.inf, _is_large_on_hopper, CUBLAS),
-]
+def _fastest_on_hopper(plan: Plan, product: Product) -> Route:
+    """By estimated microseconds. Blocks run in waves, so the best tile comes and goes with the height."""
+    # The height is rounded, so that `sample_heights` meets every choice.
+    card, height, width, depth = (
+        plan.card,
+        64 * ceil_div(product.shape[0], 64),
+        product.shape[1],
+        product.depth,
+    )
+    times = {
+        route: ceil_div(_blocks(product, route), card.processors) * share * (3 + 0.0112 * depth)
+        for route, share in persistent_routes(product).items()
+        if suits(card, product, route) and 2 * _blocks(product, route) >= card.processors
+    }
+    if not times:
+        return POINTERS
+    # cuBLAS has tiles that leave no wave half empty, but the epilogue then takes a pass of its own.
+    waves = height * width / (128 * 256 * card.processors)
+    if waves >= 1 and len(product.weights) == 1 and product.keeps_dtype:
+        times[CUBLAS] = waves * 0.0112 * depth + 2 + 6 * waves * bool(product.epilogue)
+    route = min(times, key=times.__getitem__)
+    operations = 2 * height * depth * sum(weight.shape[0] for weight in product.weights)
+    return route if route is CUBLAS or plan.affords_descriptors(operations) else POINTERS
 
 
-def linear_route(card: Card, product: Product) -> Route:
-    height = product.shape[0]
-    for least, most, applies, route in RULES if height > FEW_ROWS else []:
-        if least <= height <= most and applies(card, product) and suits(card, product, route):
-            return route
-    return POINTERS
+def linear_route(plan: Plan, product: Product) -> Route:
+    card, (height, width), weight = plan.card, product.shape, product.weights[0]
+    is_half = weight.dtype.itemsize == 2
+    if height <= FEW_ROWS or (height <= SOME_ROWS and card.has_tensor_cores):
+        return POINTERS
+    # Triton uses no tensor cores on sm_75, and its float32 multiply-adds take three times cuBLAS's time.
+    if not card.has_tensor_cores or (not is_half and product.precision == "ieee" and not card.is_hopper):
+        return CUBLAS
+    if product.depth % 16 and width % 8 == 0 and product.keeps_dtype:  # Our loads would not be vectors.
+        return CUBLAS
+    if height <= 256 and product.depth >= max(2048, 3 * width) and not product.is_gated:
+        return Route("pointers", matrix_tile(card, height, _SPLITS * width, weight, False), _SPLITS)
+    return _fastest_on_hopper(plan, product) if height > 128 and is_half else POINTERS
 
 
-def route_heights(card: Card, chained: bool) -> list[int]:
-    """A height for each kernel that a product may need: the tiles' classes, and around each rule's ends."""
-    ends = [end for rule in RULES for end in (rule.least_rows - 1, rule.most_rows) if end < math.inf]
-    sides = [int(end) + side for end in ends for side in (0, 1) if not chained or end < SOME_ROWS]
-    return sorted({*height_classes(card, chained), *sides})
+def sample_heights(plan: Plan, height: int) -> list[int]:
+    """Enough to meet each kernel that a product may need. A chain of few rows is a decode step."""
+    few = [1, FEW_ROWS, SOME_ROWS]
+    many = [*range(128, _FEW_WAVES_ROWS, 64), *range(_FEW_WAVES_ROWS, 16384, 1024), 16384, 65536]
+    if plan.chained:
+        return few if height <= SOME_ROWS else many
+    return few + many

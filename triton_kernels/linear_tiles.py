@@ -1,4 +1,6 @@
-"""Tile choices for `fxinject::linear`; see `tiles.py`. Heights fall into a few classes, to limit builds."""
+"""Tile choices for `fxinject::linear`; see `tiles.py`."""
+
+import math
 
 from .card import Card
 from .plan import Slot
@@ -7,15 +9,9 @@ from .tiles import FEW_ROWS, Tile, ceil_div, fitted, lanes_for
 SOME_ROWS = 64
 """Up to this many rows a product may be part of a decode step, and is still bound by memory."""
 
-_HEIGHTS = (1, FEW_ROWS, SOME_ROWS, 128, 512, 8192)
 MOST_UNROLLED_STEPS = 32
-
-
-def height_classes(card: Card, chained: bool) -> tuple[int, ...]:
-    """A height for each tile that a product may need. Chains are decode steps, which have few rows."""
-    if not card.has_tensor_cores:
-        return _HEIGHTS[:2]
-    return _HEIGHTS[:3] if chained else _HEIGHTS
+_SMALL_WEIGHT_BYTES = 8 * 2**20
+"""With few rows, a product of these waits on each load's latency, and not on the rate of memory."""
 
 
 def _fills(card: Card, tile: Tile, height: int, width: int) -> bool:
@@ -107,15 +103,28 @@ def _few_rows_tile(card: Card, width: int, gated: bool) -> Tile:
     return Tile(16, 32, 256, warps=4, stages=4)
 
 
-def _matrix_tile(card: Card, height: int, width: int, gated: bool, itemsize: int) -> Tile:
+def _matrix_tiles(height: int, itemsize: int) -> list[Tile]:
+    if itemsize == 4:
+        return [Tile(128, 128, 32, 8, 3), Tile(64, 64, 32, 4, 3), Tile(64, 32, 32, 4, 4)]
+    if height <= 128:  # Still bound by memory, so pipelines are as deep as fits.
+        middle = [Tile(128, 128, 64, 8, 5), Tile(128, 64, 64, 4, 6), Tile(64, 64, 128, 4, 6)]
+    else:
+        middle = [Tile(128, 128, 64, 8, 3), Tile(64, 64, 64, 4, 4)]
+    return [Tile(128, 256, 64, 8, 4), *middle, Tile(64, 32, 128, 4, 4)]
+
+
+def matrix_tile(card: Card, height: int, width: int, weight: Slot, gated: bool) -> Tile:
     """The largest tile that still gives most processors work. A gate takes half of the columns."""
-    weights = 2 if gated else 1
-    sizes = [(128, 256, 8), (128, 128, 8), (128, 64, 4), (64, 64, 4), (64, 32 * weights, 4)]
-    for rows, columns, warps in sizes[3 if itemsize == 4 else 0 :]:
-        tile = Tile(rows, columns // weights, 32 if itemsize == 4 else 8192 // rows, warps, stages=4)
-        if rows < 2 * height and _fills(card, tile, height, width):
-            break
-    return tile
+    weights, itemsize = 2 if gated else 1, weight.dtype.itemsize
+    tiles = [each._replace(columns=each.columns // weights) for each in _matrix_tiles(height, itemsize)]
+    tile = next(
+        (each for each in tiles if each.rows < 2 * height and _fills(card, each, height, width)), tiles[-1]
+    )
+    if weights * math.prod(weight.shape) * itemsize <= _SMALL_WEIGHT_BYTES and weight.strides[1] == 1:
+        if ceil_div(height, 64) * ceil_div(width, tiles[-1].columns) <= 2 * card.processors:
+            tile = tiles[-1]
+        tile = tile._replace(prefetches=tile.rows == 64)
+    return fitted_product(tile, card, weight, gated)
 
 
 def _some_rows_tile(card: Card, width: int, gated: bool) -> Tile:
@@ -149,13 +158,9 @@ def linear_tile(card: Card, height: int, width: int, weight: Slot, gated: bool, 
         tile = Tile(16, 32, 32, warps=4, stages=1)
     elif height <= FEW_ROWS:
         tile = Tile(16, 32, 64, warps=4, stages=4) if itemsize == 4 else _few_rows_tile(card, width, gated)
-    elif height <= SOME_ROWS:
-        tile = (
-            _matrix_tile(card, 64, width, gated, 4) if itemsize == 4 else _some_rows_tile(card, width, gated)
-        )
+    elif height <= SOME_ROWS and itemsize == 2:
+        tile = _some_rows_tile(card, width, gated)
     else:
-        # Of the tiles that suit the classes, the largest that fills the card.
-        tiles = [_matrix_tile(card, each, width, gated, itemsize) for each in _HEIGHTS[3:]]
-        tile = next((each for each in reversed(tiles) if _fills(card, each, height, width)), tiles[0])
+        tile = matrix_tile(card, max(height, SOME_ROWS), width, weight, gated)
     tile = fitted_product(tile, card, weight, gated)
     return tile if tile.step >= 16 * tile.slices else tile._replace(slices=1)

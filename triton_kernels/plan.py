@@ -23,6 +23,17 @@ class View(NamedTuple):
         return self._replace(in_vectors=False)
 
 
+@dataclass(frozen=True)
+class Pointer:
+    """All that Triton asks of a tensor."""
+
+    dtype: torch.dtype
+    is_aligned: bool
+
+    def data_ptr(self) -> int:
+        return 16 if self.is_aligned else self.dtype.itemsize
+
+
 class Descriptor(NamedTuple):
     """A kernel argument that arrives as a tensor descriptor.
 
@@ -36,6 +47,17 @@ class Descriptor(NamedTuple):
 
     def of(self, tensor: Any) -> TensorDescriptor:
         return TensorDescriptor(tensor, list(self.shape), list(self.strides), list(self.block))
+
+    def maker(self, dtype: torch.dtype) -> Callable[[Any], TensorDescriptor]:
+        """`of`, without repeating Triton's checks, which take longer than a launch."""
+        fields = vars(self.of(Pointer(dtype, True)))
+
+        def make(tensor: Any) -> TensorDescriptor:
+            made = object.__new__(TensorDescriptor)
+            vars(made).update(fields, base=tensor)
+            return made
+
+        return make
 
 
 def _dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
@@ -98,14 +120,24 @@ class Slot:
         return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
 
     @property
+    def _outer_strides(self) -> list[int]:
+        """An axis of size 1 has an arbitrary stride, which a descriptor might refuse."""
+        pairs = zip(self.shape[:-1], self.strides, strict=False)
+        return [stride if size > 1 else 16 * self.shape[-1] for size, stride in pairs]
+
+    @property
     def allows_descriptor(self) -> bool:
-        """Whether it is a matrix of dense rows that do not overlap, each at a multiple of 16 bytes."""
-        (height, width), (apart, step) = self.shape, self.strides
-        is_aligned = self.is_aligned and apart * self.dtype.itemsize % 16 == 0
-        return is_aligned and step == 1 and 0 < height < 2**31 and 0 < width <= apart < 2**31
+        """Whether it has dense rows that do not overlap, each at a multiple of 16 bytes."""
+        return (
+            self.is_aligned
+            and self.strides[-1] == 1
+            and all(0 < size < 2**31 for size in self.shape)
+            and all(self.shape[-1] <= apart < 2**31 for apart in self._outer_strides)
+            and all(apart * self.dtype.itemsize % 16 == 0 for apart in self._outer_strides)
+        )
 
     def descriptor(self, *block: int) -> Descriptor:
-        return Descriptor(self.position, self.shape, self.strides, block)
+        return Descriptor(self.position, self.shape, (*self._outer_strides, 1), block)
 
 
 def bound(
@@ -171,6 +203,10 @@ class Plan:
     @property
     def launches(self) -> list[Launch]:
         return [step for step in self.steps if isinstance(step, Launch)]
+
+    def affords_descriptors(self, operations: int) -> bool:
+        """Each adds microseconds to a launch. A chain is launched once, and a long kernel hides them."""
+        return self.card.is_hopper and (self.chained or operations >= 2**34)
 
     def call(self, function: Callable[..., None], *slots: Slot) -> None:
         """Adds a call with these tensors, which writes into some of them and never waits for the device."""

@@ -145,7 +145,7 @@ def _replay(plan: Plan, compiled: list[Any], tensors: list[Tensor], device: int)
         return _Name(f"c{len(constants) - 1}")
 
     def descriptor(given: Descriptor) -> _Name:
-        return _Name(f"{constant(given.of)}(t{given.slot})")
+        return _Name(f"{constant(given.maker(plan.slots[given.slot].dtype))}(t{given.slot})")
 
     # The layout check refuses a tensor that comes twice, so a repeat is checked by identity.
     firsts = {id(each): slot for slot, each in reversed(list(enumerate(tensors)))}

@@ -13,32 +13,31 @@ from .plan import Family, Plan, Slot
 from .runner import run
 from .tiles import SPANS_TILE, ceil_div
 
-FINITE, LIVE, OPEN = tl.constexpr(0), tl.constexpr(2), tl.constexpr(4)
+_SPAN_WIDTH = tl.constexpr(spans.SPAN_WIDTH)
 HIDDEN = tl.constexpr(spans.HIDDEN)
 FAR_ABOVE_HIDDEN = tl.constexpr(spans.HIDDEN / 2)
 """Beside a score above this, a hidden key's weight is zero."""
 
 
 @triton.jit
-def _ends(view: tl.tuple, rows: tl.tuple, RANGE: tl.constexpr) -> tl.tuple:
-    place = tl.full(rows[2].shape, RANGE, tl.int32)
-    return load(view, (rows[0], rows[1], rows[2], place), ()), load(
-        view, (rows[0], rows[1], rows[2], place + 1), ()
-    )
+def load_spans(view: tl.tuple, rows: tl.tuple) -> tl.tensor:
+    """For `shared_ranges`. Loading well before that hides the latency."""
+    return load(view, (rows[0], rows[1], rows[2], tl.arange(0, 8)[None, :]), (_SPAN_WIDTH,))
 
 
 @triton.jit
-def any_row(view: tl.tuple, rows: tl.tuple, RANGE: tl.constexpr) -> tl.tuple:
-    """The range of keys that covers those of all `rows`."""
-    first, end = _ends(view, rows, RANGE)
-    return tl.min(first), tl.max(end)
+def _end(ends: tl.tensor, PLACE: tl.constexpr) -> tl.tensor:
+    return tl.sum(tl.where(tl.arange(0, 8) == PLACE, ends, 0))
 
 
 @triton.jit
-def every_row(view: tl.tuple, rows: tl.tuple, RANGE: tl.constexpr) -> tl.tuple:
-    """The range of keys that all `rows` share."""
-    first, end = _ends(view, rows, RANGE)
-    return tl.max(first), tl.min(end)
+def shared_ranges(loaded: tl.tensor) -> tl.tuple:
+    """The keys that are finite for any row, live for any row, and open for every row."""
+    place = tl.arange(0, 8)
+    # One reduction, with the signs turned where the greatest is wanted.
+    sign = tl.where((place % 2 == 0) == (place < 4), 1, -1)
+    ends = tl.min(loaded * sign[None, :], 0) * sign
+    return (_end(ends, 0), _end(ends, 1)), (_end(ends, 2), _end(ends, 3)), (_end(ends, 4), _end(ends, 5))
 
 
 @triton.jit

@@ -26,9 +26,11 @@ class Tile(NamedTuple):
     slices: int = 1
     """How many warps share out a step among them, and not the rows or columns."""
     registers: int = 0
-    """If set, few rows are multiplied without shared memory, in so many registers a thread."""
+    """If set, the most that a thread may have. A product of few rows then uses no shared memory."""
     releases_late: bool = False
     """Whether the next kernel of a chain may start only once the previous one has ended."""
+    prefetches: bool = False
+    """Whether a product first asks L2 for all of its weights."""
 
 
 SPANS_TILE = Tile(8, 0, 128, warps=4)
@@ -65,25 +67,56 @@ def fitted(tile: Tile, card: Card, shared_bytes: Callable[[Tile], int]) -> Tile:
 
 def norm_tile(width: int) -> Tile:
     columns = min(lanes_for(width), 4096)
-    return Tile(rows=max(1, 1024 // columns), columns=columns, step=columns, warps=8 if columns > 2048 else 4)
+    # A row that one warp holds needs no barrier.
+    return Tile(max(1, 2048 // columns), columns, columns, warps=max(2, columns // 512))
+
+
+ATTENTION_LENGTHS = (FEW_KEYS, 1008)
+"""Beyond each, attention may take another tile."""
+
+
+def _prompt_tile(card: Card, sequences: int, rows: int, length: int, lanes: int, is_biased: bool) -> Tile:
+    """Half precision. A processor should hold several programs, which hide each other's waits."""
+    is_long = length > ATTENTION_LENGTHS[1] and card.is_hopper
+    if length <= FEW_KEYS and lanes <= 64 and sequences * ceil_div(rows, 32) <= card.processors:
+        return Tile(32, 0, 128, warps=4, stages=2)
+    if lanes <= 32:
+        return Tile(32, 0, 32, warps=2, stages=2)
+    if lanes > 64 and is_long:
+        return Tile(128, 0, 64, warps=8, stages=2, registers=128 if lanes == 128 and not is_biased else 0)
+    if lanes == 128:
+        return Tile(64, 0, 64, warps=4, stages=2)
+    if is_long and not is_biased:
+        return Tile(64, 0, 128, warps=4, stages=2)
+    return Tile(64, 0, 32, warps=4, stages=3)
 
 
 def attention_tile(
-    card: Card, rows: int, key_size: int, value_size: int, itemsize: int, operand_bytes: int
+    card: Card,
+    sequences: int,
+    rows: int,
+    length: int,
+    key_size: int,
+    value_size: int,
+    itemsize: int,
+    operand_bytes: int,
 ) -> Tile:
-    """`operand_bytes` is the size of one element of each score operand, summed."""
+    """A sequence is one key head's `rows`. `operand_bytes` sums one element of each dense score operand."""
     key_lanes, value_lanes = lanes_for(key_size), lanes_for(value_size)
-    if max(key_lanes, value_lanes) > _LARGE_HEAD:
+    lanes = max(key_lanes, value_lanes)
+    if lanes > _LARGE_HEAD:
         tile = _LARGE_HEAD_TILE
+    elif itemsize == 4 and card.has_tensor_cores and rows > FEW_ROWS and lanes <= 128:
+        tile, itemsize = (
+            Tile(64, 0, 64 if lanes <= 64 else 32, warps=4, stages=2),
+            6,
+        )  # Blocks are split in two.
     elif not card.has_tensor_cores or itemsize == 4:
         tile = Tile(16 if rows <= 16 or value_lanes > 64 else 32, 0, 32, warps=4, stages=2)
-    elif rows <= 16:
+    elif rows <= FEW_ROWS:
         tile = Tile(16, 0, 128 if value_lanes <= 128 else 64, warps=4, stages=2)
     else:
-        tile = (
-            Tile(64, 0, 64, warps=4, stages=2) if value_lanes == 128 else Tile(64, 0, 32, warps=4, stages=3)
-        )
-
+        tile = _prompt_tile(card, sequences, rows, length, lanes, operand_bytes > 0)
     return _fitted_to_keys(tile, card, key_lanes, value_lanes, itemsize, operand_bytes)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..accuracy import Error
 from ..cases import OURS
+from ..models import DEVICE
 from ..schedule import Crew, Machine, note
 from ..tables import speed_up
 from ..timeline import Profile
@@ -85,6 +86,7 @@ def run_round(
                 note(f"{model}, {workload}: FAILED, with no room for the reference")
                 continue
             finally:
+                torch.get_device_module(DEVICE).synchronize()  # Or the first turns would share the card.
                 torch.cuda.empty_cache()
             results |= _compare(crew, {each: warm[each] for each in group if warm[each]}, expected, options)
         crew.profile(results, options)

@@ -16,7 +16,8 @@ import triton
 from fxinject.triton_kernels import builder, linear_kernel, runner
 from fxinject.triton_kernels.card import KNOWN_CARDS
 from fxinject.triton_kernels.chaining import chained_launches
-from fxinject.triton_kernels.linear_routes import Route
+from fxinject.triton_kernels.linear_routes import Product, Route, persistent_routes
+from fxinject.triton_kernels.plan import Slot
 from fxinject.triton_kernels.tiles import Tile
 from tests.kernels.build_for_card import pretend_to_have
 
@@ -43,6 +44,20 @@ def make_calls():
     linear(Route("persistent", square, splits=4), [weight], "x0 + x1", [residual])
 
 
+def make_default_calls():
+    """Each tile that is ever picked, with the epilogues that leave it the least shared memory."""
+    x, weight, half = empty(4096, 1024), empty(2048, 1024), empty(4096, 2048)
+    for operands, dtype in (([], half.dtype), ([half], half.dtype), ([half.float()] * 2, torch.float32)):
+        formula = " + ".join(f"x{number}" for number in range(1 + len(operands)))
+        slots = [Slot(0, tuple(each.shape), each.stride(), each.dtype) for each in (x, weight, *operands)]
+        for route in persistent_routes(
+            Product(slots[0], slots[1:2], [None], slots[2:], formula, dtype, "ieee")
+        ):
+            linear_kernel.launch(
+                x, [weight], [empty(2048)], operands, formula, dtype, [], "", False, False, route
+            )
+
+
 def machine_code(built):
     with tempfile.NamedTemporaryFile() as file:
         file.write(built.asm["cubin"])
@@ -54,6 +69,7 @@ if __name__ == "__main__":
     pretend_to_have(KNOWN_CARDS["H100"])
     with runner.only_building(), chained_launches():
         make_calls()
+        make_default_calls()
     for build in builder._BUILDS.values():
         built = build.result()
         code, ptx = machine_code(built), built.asm["ptx"]

@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fxinject.triton_kernels import attention, attention_kernel, rotary, rotary_kernel
+from fxinject.triton_kernels.plan import Plan
 from tests.kernels.strategies import (
     SCORES,
     assert_kernel_matches_reference,
@@ -129,5 +130,18 @@ def test_large_shapes(batch, heads, queries, length, size):
     q = torch.randn(batch, heads, queries, size, device=DEVICE, dtype=torch.bfloat16)
     k, v = torch.randn(2, batch, heads // 2, length, size, device=DEVICE, dtype=torch.bfloat16)
     arguments = (q, k, v, [], "x0 * 0.125", queries > 1)
+    exact, expected = (attend(attention.reference, *each)[0] for each in (in_float64(arguments), arguments))
+    assert_as_accurate(attend(attention_kernel.launch, *arguments)[0], expected, exact)
+
+
+@pytest.mark.parametrize(
+    ("length", "size", "cache"), [(300, 64, "none"), (270, 80, "grow"), (1030, 128, "copy")]
+)
+def test_keys_by_descriptor_and_programs_in_bands(length, size, cache, monkeypatch):
+    monkeypatch.setattr(Plan, "affords_descriptors", lambda plan, _: plan.card.is_hopper)
+    monkeypatch.setattr(attention_kernel, "_BAND_BYTES", 10 * length * size)
+    heads = 3 if length < 1000 else 1
+    q, k, v = torch.randn(3, 1, length, heads, size, device=DEVICE, dtype=torch.float16).transpose(2, 3)
+    arguments = (q, k, v, [], "x0 * 0.11", True, True, (), cache)
     exact, expected = (attend(attention.reference, *each)[0] for each in (in_float64(arguments), arguments))
     assert_as_accurate(attend(attention_kernel.launch, *arguments)[0], expected, exact)

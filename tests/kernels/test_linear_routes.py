@@ -1,4 +1,4 @@
-"""Every way to compute a tall product, whether or not `linear_routes.py` picks it today."""
+"""Every way to compute a tall product, and which `linear_routes.py` picks."""
 
 import dataclasses
 import functools
@@ -14,8 +14,8 @@ from benchmarks import products
 from fxinject.triton_kernels import linear, linear_kernel, linear_routes, runner
 from fxinject.triton_kernels.card import KNOWN_CARDS, card_of
 from fxinject.triton_kernels.chaining import chained_launches
-from fxinject.triton_kernels.linear_routes import CUBLAS, POINTERS, Product, Route, Rule, linear_route
-from fxinject.triton_kernels.plan import Slot
+from fxinject.triton_kernels.linear_routes import CUBLAS, POINTERS, Product, Route, linear_route
+from fxinject.triton_kernels.plan import Plan, Slot
 from fxinject.triton_kernels.tiles import Tile
 from tests.kernels.strategies import assert_kernel_matches_reference, broadcasts, sizes, tensors
 from tests.kernels.test_linear_kernel import EPILOGUES
@@ -115,38 +115,64 @@ def product(height, widths, depth, dtype=torch.bfloat16):
     return Product(slot(height, depth, dtype=dtype), weights, [None] * len(widths), [], "", dtype, "ieee")
 
 
+def route_on(card, given, chained=False):
+    return linear_route(Plan(KNOWN_CARDS[card], [], chained), given)
+
+
+def with_residual(given):
+    return dataclasses.replace(given, operands=[slot(*given.shape)], epilogue="x0 + x1")
+
+
 @pytest.mark.parametrize(
-    ("card", "given", "route"),
+    ("card", "given", "kind", "splits"),
     [
-        ("H100", product(2048, [4096, 1024, 1024], 4096), CUBLAS),
-        ("H100", product(2047, [4096], 4096), POINTERS),
-        ("H100", product(2048, [3072], 768), POINTERS),
-        ("H100", product(2048, [50257], 4096), POINTERS),
-        ("H100", product(2048, [4096], 4096, torch.float32), POINTERS),
-        ("A100", product(2048, [4096], 4096), POINTERS),
-        ("T4", product(16, [64], 64), POINTERS),
-        ("T4", product(17, [64], 64), CUBLAS),
+        ("H100", product(2048, [4096, 1024, 1024], 4096), "persistent", 1),
+        ("H100", with_residual(product(16384, [768], 3072)), "persistent", 1),
+        ("H100", with_residual(product(6304, [768], 3072)), "cublas", 1),
+        ("H100", with_residual(product(128, [768], 3072)), "pointers", 4),
+        ("H100", product(64, [768], 3072), "pointers", 1),
+        ("H100", product(2048, [50257], 4096), "pointers", 1),
+        ("H100", product(2053, [1000], 1096), "cublas", 1),
+        ("H100", product(2048, [4096], 4096, torch.float32), "pointers", 1),
+        ("A100", product(2048, [4096], 4096, torch.float32), "cublas", 1),
+        ("A100", product(2048, [4096], 4096), "pointers", 1),
+        ("T4", product(16, [64], 64), "pointers", 1),
+        ("T4", product(17, [64], 64), "cublas", 1),
     ],
 )
-def test_default_routes(card, given, route):
-    assert linear_route(KNOWN_CARDS[card], given) == route
+def test_default_routes(card, given, kind, splits):
+    route = route_on(card, given)
+    assert (route.kind, route.splits) == (kind, splits)
 
 
-def test_a_rule_is_passed_over_where_descriptors_cannot_serve(monkeypatch):
-    monkeypatch.setattr(linear_routes, "RULES", [Rule(65, 999, lambda *_: True, PERSISTENT)])
-    suited, hopper = product(128, [64, 40], 64), KNOWN_CARDS["H100"]
-    assert linear_route(hopper, suited) == PERSISTENT
-    assert linear_route(KNOWN_CARDS["A100"], suited) == POINTERS
-    assert {64, 65, 999, 1000} <= set(linear_routes.route_heights(hopper, chained=False))
+def test_a_short_product_takes_descriptors_only_in_a_chain():
+    short = product(1024, [768] * 3, 768)
+    assert [route_on("H100", short, chained).kind for chained in (False, True)] == ["pointers", "persistent"]
+
+
+@pytest.mark.parametrize("chained", [False, True])
+@pytest.mark.parametrize(("widths", "depth"), [([384] * 3, 384), ([768], 3072), ([4096, 1024, 1024], 4096)])
+def test_the_sample_heights_meet_every_route(widths, depth, chained):
+    plan = Plan(KNOWN_CARDS["H100"], [], chained)
+
+    def routes(heights):
+        return {linear_route(plan, product(height, widths, depth)) for height in heights}
+
+    assert routes(range(65, 40000, 61)) <= routes(linear_routes.sample_heights(plan, 65))
+
+
+def test_descriptors_are_passed_over_where_they_cannot_serve():
+    suited = product(16384, [256, 40], 64)
+    assert route_on("H100", suited, chained=True).kind == "persistent"
     layouts = [{"is_aligned": False}, {"strides": (68, 1)}, {"strides": (128, 2)}, {"strides": (0, 1)}]
     for unsuited in [
         *(dataclasses.replace(suited, x=dataclasses.replace(suited.x, **each)) for each in layouts),
-        dataclasses.replace(suited, weights=[slot(64, 64), slot(64, 40).transposed()]),
-        product(128, [40, 64], 64),
-        product(128, [36], 64),
-        product(128, [64], 0),
+        dataclasses.replace(suited, weights=[slot(256, 64), slot(64, 40).transposed()]),
+        product(16384, [40, 256], 64),
+        product(16384, [36], 64),
+        product(16384, [64], 0),
     ]:
-        assert linear_route(hopper, unsuited) == POINTERS
+        assert route_on("H100", unsuited, chained=True) == POINTERS
 
 
 def test_an_unsuited_route_is_refused():
@@ -216,3 +242,14 @@ def test_a_chained_graph_repeats_plain_launches_bit_for_bit(route):
         start.normal_()
         graph.replay()
         assert torch.equal(result, layers())
+
+
+@needs_gpu
+def test_float32_is_as_exact_as_cublas_and_keeps_infinities():
+    x, weight = (random(rows, 776, dtype=torch.float32) for rows in (300, 256))
+    x[0, 0], x[1, 5], weight[2, 9] = torch.inf, torch.nan, -torch.inf
+    (result,) = linear_kernel.launch(x, [weight], [], [], "", x.dtype, [], "", False, False)
+    eager, exact = x @ weight.T, x.double() @ weight.double().T
+    torch.testing.assert_close(result, eager, rtol=1e-4, atol=1e-4, equal_nan=True)
+    ours, theirs = ((each - exact)[2:, 3:].norm() for each in (result, eager))
+    assert ours <= 1.5 * theirs

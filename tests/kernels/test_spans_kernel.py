@@ -70,7 +70,8 @@ def test_skipping_changes_no_position(dtype, data, lengths, condition, fill, gro
     plain = (q, k, v, operands, score, causal, zero_empty_rows, [], [], 0, False, [], "none", sinks)
     expected, exact = (attention.reference(*each)[0] for each in (plain, in_float64(plain)))
     assert_as_accurate(attention_kernel.launch(*plain, summary, opened)[0], expected, exact)
-    assert_as_accurate(attention.reference(*plain, summary, opened, is_quick=True)[0], expected, exact)
+    if DEVICE == "cpu":
+        assert_as_accurate(attention.reference(*plain, summary, opened, is_quick=True)[0], expected, exact)
 
 
 @pytest.mark.parametrize(

@@ -135,3 +135,25 @@ def test_operands_broadcast_as_in_eager_when_all_sizes_are_equal(shape):
         randn(*shape),
         fused={},
     )
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings", "is_linear"),
+    [
+        ((2, 3, 8, 24), {"stride": (4, 8)}, True),
+        ((2, 3, 9, 24), {"stride": (4, 8)}, False),
+        ((2, 3, 8, 24), {"stride": 4}, False),
+        ((2, 3, 8, 24), {"stride": (4, 8), "padding": 1}, False),
+        ((2, 3, 8, 24), {"stride": (4, 8), "dilation": 2}, False),
+        ((2, 6, 8, 24), {"stride": (4, 8), "groups": 2}, False),
+        ((3, 8, 24), {"stride": (4, 8)}, False),
+    ],
+)
+def test_patches_that_do_not_overlap_are_a_linear(shape, settings, is_linear, monkeypatch):
+    def embed(x, weight, bias):
+        patches = F.conv2d(x, weight, bias, **settings)
+        return patches, F.layer_norm(patches.flatten(-2).mT, (16,))
+
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    operators = check(embed, randn(*shape), randn(16, 3, 4, 8, scale=0.1), randn(16), fused={"norm": 1})
+    assert (operators["fxinject::linear"], operators["aten::conv2d"]) == (is_linear, not is_linear)

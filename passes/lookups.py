@@ -1,0 +1,91 @@
+"""Moves the check of a graph's indices to its end, so that running it on any values at all is harmless.
+
+A failed check ends the process's use of the GPU. A replay that starts before Dynamo's guards have passed may
+turn out to be the wrong one for its inputs, and must not do that.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node, map_arg
+
+from .builder import Builder
+from .cleanup import has_effect
+from .nodes import aten, dtype, has_tag, inputs, is_fused, is_size_computation, is_tensor, packet, shape
+
+
+def _reading_inputs(graph: Graph) -> set[Node]:
+    """The nodes whose values depend on those of the graph's tensors."""
+    found: set[Node] = set()
+    for node in graph.nodes:
+        is_number = is_size_computation(node) and not is_tensor(node)
+        if not is_number and (node.op == "placeholder" or not found.isdisjoint(node.all_input_nodes)):
+            found.add(node)
+    return found
+
+
+def _is_integer(node: Node) -> bool:
+    return is_tensor(node) and not (dtype(node).is_floating_point or dtype(node) in (torch.bool, torch.uint8))
+
+
+def _ranges(node: Node) -> list[tuple[Node, Any, Any]] | None:
+    """Each of a lookup's index tensors, with its lowest value and its end. None for any other node."""
+    if packet(node) is aten.embedding:
+        table, indices, *_ = inputs(node)
+        return [(indices, 0, shape(table)[0])]
+    if node.target in (aten.index_select.default, aten.gather.default):
+        table, axis, indices, *_ = inputs(node)
+        return [(indices, 0, (shape(table) or (1,))[axis])]
+    if node.target is aten.index.Tensor and all(
+        each is None or _is_integer(each) for each in inputs(node)[1]
+    ):
+        table, indices = inputs(node)
+        return [(each, -size, size) for each, size in zip(indices, shape(table), strict=False) if each]
+    return None
+
+
+def _may_index(node: Node, unknown: set[Node]) -> bool:
+    """Operators take their data first, and indices, offsets or class numbers after that."""
+    if is_fused(node) or has_tag(node, torch.Tag.pointwise):
+        return False
+    others: list[Node] = []
+    map_arg((node.args[packet(node) is not aten.one_hot :], node.kwargs), others.append)
+    is_cast = packet(node) in (aten.to, aten.type_as, aten.expand_as, aten.view_as)
+    return not is_cast and any(each in unknown and _is_integer(each) for each in others)
+
+
+def defer_checks(graph: Graph) -> int | None:
+    """Clamps each index, and adds one last result: whether all were in range.
+
+    Returns how many it clamped. None, with the graph untouched, if some other operator might fail a check.
+    """
+    unknown = _reading_inputs(graph)
+    lookups = {node: _ranges(node) for node in graph.nodes if node in unknown and node.op == "call_function"}
+    if any(
+        ranges is None and (has_effect(node) or _may_index(node, unknown)) for node, ranges in lookups.items()
+    ):
+        return None
+    verdicts = []
+    for node, ranges in lookups.items():
+        build, clamped = Builder(node), []
+        for indices, lowest, end in ranges or []:
+            clamped.append(
+                build.call(aten.clamp.default, indices, lowest, end - 1) if indices in unknown else indices
+            )
+            if indices in unknown:
+                verdicts.append(
+                    build.call(aten.all.default, build.call(aten.eq.Tensor, clamped[-1], indices))
+                )
+        if node.target is aten.index.Tensor and ranges:
+            given = iter(clamped)
+            node.update_arg(1, [each and next(given) for each in inputs(node)[1]])
+        elif ranges:
+            node.update_arg(1 if packet(node) is aten.embedding else 2, clamped[0])
+    if verdicts:
+        output = graph.output_node()
+        verdict = functools.reduce(
+            functools.partial(Builder(output).call, aten.logical_and.default), verdicts
+        )
+        output.args = ((*output.args[0], verdict),)  # type: ignore[misc]
+    return len(verdicts)
