@@ -27,7 +27,7 @@ from .rotary_kernel import fill_cache, load_rotated, plan_fill, table_arguments
 from .runner import run
 from .softmax_kernel import attend, first_state, plan_merge, plan_target, store_state
 from .spans import SPAN_WIDTH
-from .spans_kernel import FAR_ABOVE_HIDDEN, load_spans, shared_ranges
+from .spans_kernel import FAR_ABOVE_HIDDEN, shared_ranges
 from .tiles import ATTENTION_LENGTHS, FEW_ROWS, attention_tile, ceil_div, keys_per_split, lanes_for
 
 _BAND_BYTES = 16 * 2**20
@@ -88,14 +88,14 @@ def _between(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _blocks(
-    spans: tl.tensor, start: tl.tensor, stop: tl.tensor, open_stop: tl.tensor, STEP: tl.constexpr
+    spans: tl.tuple, start: tl.tensor, stop: tl.tensor, open_stop: tl.tensor, STEP: tl.constexpr
 ) -> tl.tuple:
     """Three ranges of blocks, each within the one before: finite, live and open, as in `spans.py`."""
     first = start // STEP
     finite = (first, tl.maximum(tl.cdiv(stop, STEP), first))
     live, open_start = finite, start
     if spans is not None:
-        finite_keys, live_keys, open_keys = shared_ranges(spans)
+        finite_keys, live_keys, open_keys = spans
         low = _between(finite_keys[0] // STEP, finite[0], finite[1])
         finite = (low, _between(tl.cdiv(finite_keys[1], STEP), low, finite[1]))
         low = _between(live_keys[0] // STEP, finite[0], finite[1])
@@ -165,7 +165,11 @@ def fxinject_attention(
     wait_for_previous(CHAINED)
     own_spans = None
     if len(spans) > 0:
-        own_spans = load_spans(spans[0], (batch, head, tl.minimum(position, queries - 1)))
+        runs: tl.tuple = ()
+        for first in tl.static_range(0, ROWS, 32):
+            own = tl.minimum(row_block * ROWS + first + tl.arange(0, min(ROWS, 32)), queries * GROUP - 1)
+            runs = runs + ((batch, key_head * GROUP + own % GROUP, own // GROUP),)  # noqa: RUF005
+        own_spans = shared_ranges(spans[0], runs)
     index = (batch, head, position, key_lanes[None, :])
     query = load_rotated(q, q_tables, index, (queries, KEY_SIZE), Q_ROTATION)
     # With one block of rows, no other program reads these positions, so this one may write them first.
@@ -392,7 +396,7 @@ def plan_attention(plan: Plan, *arguments: Any) -> None:
 
     def plan_others(plan: Plan) -> None:
         # For each tile, a length that allows vectors and one that does not.
-        lengths = (2, 16, 65, 128, *(end + step for end in ATTENTION_LENGTHS for step in (-1, 0, 1, 16)))
+        lengths = (2, 16, *(end + step for end in ATTENTION_LENGTHS for step in (-1, 0, 1, 16)))
         for sequences, other in itertools.product((1, 256), lengths):
             plan_other(plan, sequences, other)
 

@@ -13,31 +13,32 @@ from .plan import Family, Plan, Slot
 from .runner import run
 from .tiles import SPANS_TILE, ceil_div
 
-_SPAN_WIDTH = tl.constexpr(spans.SPAN_WIDTH)
 HIDDEN = tl.constexpr(spans.HIDDEN)
 FAR_ABOVE_HIDDEN = tl.constexpr(spans.HIDDEN / 2)
 """Beside a score above this, a hidden key's weight is zero."""
 
 
 @triton.jit
-def load_spans(view: tl.tuple, rows: tl.tuple) -> tl.tensor:
-    """For `shared_ranges`. Loading well before that hides the latency."""
-    return load(view, (rows[0], rows[1], rows[2], tl.arange(0, 8)[None, :]), (_SPAN_WIDTH,))
+def _end(view: tl.tuple, rows: tl.tuple, PLACE: tl.constexpr, IS_LEAST: tl.constexpr) -> tl.tensor:
+    place = tl.full(rows[0][2].shape, PLACE, tl.int32)
+    ends = load(view, (rows[0][0], rows[0][1], rows[0][2], place), ())
+    for number in tl.static_range(1, len(rows)):
+        more = load(view, (rows[number][0], rows[number][1], rows[number][2], place), ())
+        ends = tl.minimum(ends, more) if IS_LEAST else tl.maximum(ends, more)
+    return tl.min(ends) if IS_LEAST else tl.max(ends)
 
 
 @triton.jit
-def _end(ends: tl.tensor, PLACE: tl.constexpr) -> tl.tensor:
-    return tl.sum(tl.where(tl.arange(0, 8) == PLACE, ends, 0))
+def shared_ranges(view: tl.tuple, rows: tl.tuple) -> tl.tuple:
+    """The keys that are finite for any row, live for any row, and open for every row.
 
-
-@triton.jit
-def shared_ranges(loaded: tl.tensor) -> tl.tuple:
-    """The keys that are finite for any row, live for any row, and open for every row."""
-    place = tl.arange(0, 8)
-    # One reduction, with the signs turned where the greatest is wanted.
-    sign = tl.where((place % 2 == 0) == (place < 4), 1, -1)
-    ends = tl.min(loaded * sign[None, :], 0) * sign
-    return (_end(ends, 0), _end(ends, 1)), (_end(ends, 2), _end(ends, 3)), (_end(ends, 4), _end(ends, 5))
+    `rows` holds the indices of runs of up to 32. Each warp then has them all, and needs no barrier.
+    """
+    return (
+        (_end(view, rows, 0, True), _end(view, rows, 1, False)),
+        (_end(view, rows, 2, True), _end(view, rows, 3, False)),
+        (_end(view, rows, 4, False), _end(view, rows, 5, True)),
+    )
 
 
 @triton.jit

@@ -71,24 +71,24 @@ def norm_tile(width: int) -> Tile:
     return Tile(max(1, 2048 // columns), columns, columns, warps=max(2, columns // 512))
 
 
-ATTENTION_LENGTHS = (FEW_KEYS, 1008)
+ATTENTION_LENGTHS = (128, 1008)
 """Beyond each, attention may take another tile."""
 
 
 def _prompt_tile(card: Card, sequences: int, rows: int, length: int, lanes: int, is_biased: bool) -> Tile:
     """Half precision. A processor should hold several programs, which hide each other's waits."""
-    is_long = length > ATTENTION_LENGTHS[1] and card.is_hopper
-    if length <= FEW_KEYS and lanes <= 64 and sequences * ceil_div(rows, 32) <= card.processors:
-        return Tile(32, 0, 128, warps=4, stages=2)
+    is_short, is_long = length <= ATTENTION_LENGTHS[0], length > ATTENTION_LENGTHS[1]
     if lanes <= 32:
-        return Tile(32, 0, 32, warps=2, stages=2)
-    if lanes > 64 and is_long:
+        return Tile(64, 0, 32, warps=2, stages=2)
+    if card.is_hopper and lanes == 64:
+        if is_short:
+            return Tile(32 if sequences * ceil_div(rows, 32) <= card.processors else 64, 0, 128, warps=4)
+        if is_long and not is_biased:
+            return Tile(64, 0, 128, warps=4, stages=2, registers=168)
+        return Tile(64, 0, 64, warps=4, stages=2, registers=128)
+    if card.is_hopper and is_long:
         return Tile(128, 0, 64, warps=8, stages=2, registers=128 if lanes == 128 and not is_biased else 0)
-    if lanes == 128:
-        return Tile(64, 0, 64, warps=4, stages=2)
-    if is_long and not is_biased:
-        return Tile(64, 0, 128, warps=4, stages=2)
-    return Tile(64, 0, 32, warps=4, stages=3)
+    return Tile(64, 0, 64, warps=4, stages=2) if lanes == 128 else Tile(64, 0, 32, warps=4, stages=3)
 
 
 def attention_tile(
@@ -107,10 +107,9 @@ def attention_tile(
     if lanes > _LARGE_HEAD:
         tile = _LARGE_HEAD_TILE
     elif itemsize == 4 and card.has_tensor_cores and rows > FEW_ROWS and lanes <= 128:
-        tile, itemsize = (
-            Tile(64, 0, 64 if lanes <= 64 else 32, warps=4, stages=2),
-            6,
-        )  # Blocks are split in two.
+        halves = 2 if card.is_hopper and length > ATTENTION_LENGTHS[0] else 1
+        tile = Tile(64 * halves, 0, 64 if lanes <= 64 else 32, warps=4 * halves, stages=2)
+        itemsize = 6  # Each block is also split in two; see `on_tensor_cores`.
     elif not card.has_tensor_cores or itemsize == 4:
         tile = Tile(16 if rows <= 16 or value_lanes > 64 else 32, 0, 32, warps=4, stages=2)
     elif rows <= FEW_ROWS:
