@@ -89,8 +89,9 @@ def suits(card: Card, product: Product, route: Route) -> bool:
 def persistent_routes(product: Product) -> dict[Route, float]:
     """Each with the time of one block, as a share of the widest's. These are an H200's."""
 
-    def route(rows: int, columns: int, *rest: int, residents: int = 1) -> Route:
-        return Route("persistent", Tile(rows, columns // (1 + product.is_gated), *rest), residents=residents)
+    def route(rows: int, columns: int, step: int, warps: int, stages: int, residents: int = 1) -> Route:
+        tile = Tile(rows, columns // (1 + product.is_gated), step, warps, stages)
+        return Route("persistent", tile, residents=residents)
 
     # Operands and results pass through shared memory too.
     dtypes = (product.dtype, *(each.dtype for each in product.operands))

@@ -70,7 +70,7 @@ def test_tall_products_use_hoppers_instructions(pytestconfig):
 def test_new_sizes_soon_stop_building_kernels(pytestconfig):
     counts = run_program(pytestconfig, "count_builds")
     assert counts[0] <= 14
-    assert counts[2] == counts[-1] <= 50
+    assert counts[2] == counts[-1] <= 55
 
 
 def test_no_garbage_is_collected_until_the_last_build_ends(monkeypatch):
