@@ -45,8 +45,10 @@ def _ranges(node: Node) -> list[tuple[Node, Any, Any]] | None:
     return None
 
 
-def _may_index(node: Node, unknown: set[Node]) -> bool:
+def _may_fail(node: Node, unknown: set[Node]) -> bool:
     """Operators take their data first, and indices, offsets or class numbers after that."""
+    if has_effect(node):
+        return node.target is not aten.alias.default  # A fence; see `layout.py`.
     if is_fused(node) or has_tag(node, torch.Tag.pointwise):
         return False
     others: list[Node] = []
@@ -62,9 +64,7 @@ def defer_checks(graph: Graph) -> int | None:
     """
     unknown = _reading_inputs(graph)
     lookups = {node: _ranges(node) for node in graph.nodes if node in unknown and node.op == "call_function"}
-    if any(
-        ranges is None and (has_effect(node) or _may_index(node, unknown)) for node, ranges in lookups.items()
-    ):
+    if any(ranges is None and _may_fail(node, unknown) for node, ranges in lookups.items()):
         return None
     verdicts = []
     for node, ranges in lookups.items():

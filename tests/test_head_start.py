@@ -162,3 +162,7 @@ def test_a_backward_hook_is_noticed_once_gradients_are_on():
         model.linear.register_full_backward_hook(lambda *_: seen.append(True))
         fast(rows()).sum().backward()
     assert seen
+
+
+def test_results_that_share_memory_are_no_obstacle(starts):
+    warmed(Block(lambda x, y: (y, y[0])), starts)
