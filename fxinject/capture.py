@@ -18,6 +18,7 @@ from .report import first_line
 from .subclasses import is_plain_memory
 from .torch_internals import (
     ENTER_AUTOCAST,
+    ENTER_INFERENCE_MODE,
     EXIT_AUTOCAST,
     GET_DATA,
     SET_GRAD_ENABLED,
@@ -105,6 +106,8 @@ def _check_gradient_modes(graph: fx.GraphModule) -> None:
     modes = [node.args[0] for node in calls if node.target is SET_GRAD_ENABLED]
     if modes and (modes[-1] != torch.is_grad_enabled() or (any(modes) and not torch.is_grad_enabled())):
         raise CannotCapture("it turns gradients on, or leaves them switched")
+    if any(node.target is ENTER_INFERENCE_MODE and not node.args[0] for node in calls):
+        raise CannotCapture("it turns gradients on, by leaving inference mode")
     targets = [node.target for node in calls]
     if targets.count(ENTER_AUTOCAST) != targets.count(EXIT_AUTOCAST):
         raise CannotCapture("it leaves autocast switched")

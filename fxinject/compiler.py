@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,7 +34,6 @@ from .report import Miss, Report, combined, first_line, publish
 from .stock import as_stock, has_no_transformer, may_attend
 from .subclasses import OnPlainParts, opened
 from .torch_internals import (
-    SET_GRAD_ENABLED,
     autocast_disabled,
     drop_guards_on_idle_hooks,
     ends_in_a_break,
@@ -169,7 +169,6 @@ class Compiler:
     def _stored_or_rewritten(
         self, graph: fx.GraphModule, inputs: Sequence[Any], stepping: Stepping | None
     ) -> tuple[fx.GraphModule, Facts]:
-        drop_guards_on_idle_hooks(_may_need_gradients(graph))
         require_plain_tensors(inputs, bool(self.team))
         sharding = sharding_for(self.team, inputs, stepping) if self.team else None
         path = store.path_for(graph, inputs, repr((self, sharding)))
@@ -179,6 +178,7 @@ class Compiler:
             if path and size_assumptions() == assumed:  # A later process would lack any new guards.
                 with real_tensors():
                     store.save(path, *rewritten)
+        drop_guards_on_idle_hooks()
         return rewritten
 
     def _lowered(
@@ -224,7 +224,8 @@ class Compiler:
             return plain
         replays = Replays(plain, chained, inputs)
         if source and facts.deferred_checks is not None and (read := input_reader(source, replays.brought)):
-            self.tally.head_starts[:] = [lambda variables: replays.start_early(lambda: read(variables))]
+            weak = weakref.proxy(replays)  # PyTorch never frees a frame's guards.
+            self.tally.head_starts[:] = [lambda variables: weak.start_early(lambda: read(variables))]
         return replays
 
     def _allows_inductor(self, inputs: Sequence[Any]) -> bool:
@@ -273,12 +274,6 @@ class Compiler:
             raise CannotCapture(f"a pass failed: {first_line(error)}") from error
         log.debug("rewritten graph:\n%s", module.graph)
         return module, facts
-
-
-def _may_need_gradients(graph: fx.GraphModule) -> bool:
-    return torch.is_grad_enabled() or bool(
-        graph.graph.find_nodes(op="call_function", target=SET_GRAD_ENABLED)
-    )
 
 
 def _without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:

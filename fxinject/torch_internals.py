@@ -40,6 +40,7 @@ TracedCallFailure = TorchRuntimeError
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
 EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
+ENTER_INFERENCE_MODE = torch.autograd.grad_mode._enter_inference_mode
 COMPILED_CALL = "_compiled_call_impl"
 GET_DATA = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
 NATIVE_ATTENTION = torch._native_multi_head_attention
@@ -51,6 +52,7 @@ real_tensors = _disable_current_modes
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 _NO_ADDRESS = 256
 _WRAPPING = threading.RLock()
+_KEPT = threading.local()
 
 # Cheap forms of what each launch does. Inductor's generated code uses the same ones.
 
@@ -401,8 +403,12 @@ def run_before_guards(compiled: Any, action: Callable[[dict[str, Any]], None]) -
     """Each check of this frame's guards calls `action(variables)`, just after those on global state."""
 
     def guard(variables: dict[str, Any]) -> bool:
-        with contextlib.suppress(Exception):  # The variables may hold anything.
+        try:
             action(variables)
+        except Exception:  # The variables may hold anything.
+            pass
+        except BaseException as interrupt:  # Dynamo would take it for a failed guard.
+            _KEPT.interrupt = interrupt
         return True
 
     if compiled.guarded_code:
@@ -411,12 +417,19 @@ def run_before_guards(compiled: Any, action: Callable[[dict[str, Any]], None]) -
         guards.populate_diff_guard_manager()  # The copy that `skip_guard_eval_unsafe` checks.
 
 
-def drop_guards_on_idle_hooks(needs_gradients: bool) -> None:
-    """Six empty tables a module take half of the guards' time. Two only describe the hooks in two others."""
-    idle = ("_hooks_with_kwargs", *(() if needs_gradients else ("._backward_hooks", "._backward_pre_hooks")))
+def raise_kept_interrupt() -> None:
+    if interrupt := vars(_KEPT).pop("interrupt", None):
+        raise interrupt
+
+
+def drop_guards_on_idle_hooks() -> None:
+    """Six empty tables a module take half of the guards' time. For a graph that never turns gradients on."""
     guards = TracingContext.get().guards_context.dynamo_guards.inner
-    for guard in [*guards]:
-        if guard.create_fn_name() == "EMPTY_NN_MODULE_HOOKS_DICT" and guard.name.endswith(idle):
+    empty = {each.name: each for each in guards if each.create_fn_name() == "EMPTY_NN_MODULE_HOOKS_DICT"}
+    for name, guard in empty.items():
+        describes_no_hook = name.endswith("_with_kwargs") and name.removesuffix("_with_kwargs") in empty
+        is_backward = name.endswith(("._backward_hooks", "._backward_pre_hooks"))
+        if describes_no_hook or (is_backward and not torch.is_grad_enabled()):
             guards.discard(guard)
 
 
@@ -550,6 +563,7 @@ class CompileCall(NamedTuple):
         self.context.enter_exit_hooks.append(lambda: after_each_call)
         if self.context.fullgraph and hasattr(eval_frame, "set_eval_frame_override"):
             self.context.enter_exit_hooks.append(lambda: _compile_inner_frames_again)
+        self.context.enter_exit_hooks.append(lambda: raise_kept_interrupt)
 
 
 def intercept_compile(handle: Callable[[CompileCall, Any, Callable[[Any], Any]], Any]) -> None:

@@ -5,14 +5,41 @@ turn out to be the wrong one for its inputs, and must not do that.
 """
 
 import functools
+import operator
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Graph, Node
 
 from .builder import Builder
 from .cleanup import has_effect
-from .nodes import aten, dtype, has_tag, inputs, is_fused, is_size_computation, is_tensor, packet, shape
+from .elementwise import LIFTS
+from .nodes import (
+    VIEWS,
+    aten,
+    calls,
+    dtype,
+    has_tag,
+    inputs,
+    is_fused,
+    is_size_computation,
+    is_tensor,
+    packet,
+    shape,
+)
+
+_UNCHECKED = frozenset(
+    """
+    to type_as clone contiguous alias as_strided unfold cat repeat pad constant_pad_nd roll flip tril triu
+    empty_like zeros_like ones_like full_like new_empty new_zeros new_ones new_full floor_divide im2col
+    slice_scatter select_scatter
+    where masked_fill __and__ __or__ cumsum diff max min argmax argmin topk sort argsort softmax log_softmax
+    matmul linear einsum scaled_dot_product_attention conv1d conv2d conv3d conv_transpose1d conv_transpose2d
+    batch_norm group_norm layer_norm rms_norm linalg_vector_norm norm max_pool2d avg_pool1d avg_pool2d
+    adaptive_avg_pool1d adaptive_avg_pool2d upsample_nearest2d upsample_bilinear2d upsample_bicubic2d
+    """.split()  # noqa: SIM905
+)
+"""Operators that never check a value, beside the pointwise ones and the reductions."""
 
 
 def _reading_inputs(graph: Graph) -> set[Node]:
@@ -45,16 +72,12 @@ def _ranges(node: Node) -> list[tuple[Node, Any, Any]] | None:
     return None
 
 
-def _may_fail(node: Node, unknown: set[Node]) -> bool:
-    """Operators take their data first, and indices, offsets or class numbers after that."""
+def _takes_any_values(node: Node) -> bool:
     if has_effect(node):
-        return node.target is not aten.alias.default  # A fence; see `layout.py`.
-    if is_fused(node) or has_tag(node, torch.Tag.pointwise):
-        return False
-    others: list[Node] = []
-    map_arg((node.args[packet(node) is not aten.one_hot :], node.kwargs), others.append)
-    is_cast = packet(node) in (aten.to, aten.type_as, aten.expand_as, aten.view_as)
-    return not is_cast and any(each in unknown and _is_integer(each) for each in others)
+        return node.target is aten.alias.default  # A fence; see `layout.py`.
+    is_known = packet(node) in LIFTS or getattr(packet(node), "__name__", "") in _UNCHECKED
+    is_tagged = has_tag(node, torch.Tag.pointwise) or has_tag(node, torch.Tag.reduction)
+    return is_known or is_tagged or is_fused(node) or node.target is operator.getitem or calls(node, *VIEWS)
 
 
 def defer_checks(graph: Graph) -> int | None:
@@ -64,7 +87,7 @@ def defer_checks(graph: Graph) -> int | None:
     """
     unknown = _reading_inputs(graph)
     lookups = {node: _ranges(node) for node in graph.nodes if node in unknown and node.op == "call_function"}
-    if any(ranges is None and _may_fail(node, unknown) for node, ranges in lookups.items()):
+    if any(ranges is None and not _takes_any_values(node) for node, ranges in lookups.items()):
         return None
     verdicts = []
     for node, ranges in lookups.items():

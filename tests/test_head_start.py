@@ -1,6 +1,7 @@
 """A replay starts before the guards are checked, and is only ever used if they pass."""
 
 import gc
+import signal
 
 import pytest
 import torch
@@ -145,10 +146,12 @@ def test_an_index_out_of_range_still_fails(find, calls):
         lambda table, ids: table.take_along_dim(ids[:, None], 0),
         lambda table, ids: F.one_hot(ids, 7).float() @ table,
         lambda table, ids: table.index_fill(0, ids, 1.0),
+        lambda table, ids: table[:3].masked_scatter((ids > 0)[:, None], table),
+        lambda table, ids: table * F.binary_cross_entropy(ids / 7, ids / 7),
     ],
-    ids=["take_along_dim", "one_hot", "index_fill"],
+    ids=["take_along_dim", "one_hot", "index_fill", "masked_scatter", "loss"],
 )
-def test_other_uses_of_indices_wait_for_the_guards(find, starts):
+def test_other_operators_that_check_values_wait_for_the_guards(find, starts):
     fast, ids = compiled(model := Lookup(find)), torch.tensor([0, 6, 3], device=DEVICE)
     assert_agrees(fast, model, *[ids] * 4)
     assert not any(starts)
@@ -166,3 +169,51 @@ def test_a_backward_hook_is_noticed_once_gradients_are_on():
 
 def test_results_that_share_memory_are_no_obstacle(starts):
     warmed(Block(lambda x, y: (y, y[0])), starts)
+
+
+def test_a_hook_that_comes_back_with_keywords_is_noticed():
+    def hook(*arguments):
+        return arguments[-1] * len(arguments)
+
+    fast = compiled(model := Block())
+    for with_kwargs in (False, True):
+        with model.linear.register_forward_hook(hook, with_kwargs=with_kwargs):
+            assert_agrees(fast, model)
+
+
+@pytest.mark.filterwarnings("ignore:fxinject fused nothing")
+@pytest.mark.parametrize(
+    "mode", [torch.enable_grad, lambda: torch.inference_mode(False)], ids=["on", "inference off"]
+)
+def test_a_model_may_turn_gradients_on_itself(mode):
+    class Differentiable(Block):
+        def forward(self, x):
+            with mode():
+                return super().forward(x)
+
+    fast, seen = compiled(model := Differentiable(), options={"inductor": False}), []
+    assert fast(rows()).requires_grad
+    model.linear.register_full_backward_hook(lambda *_: seen.append(True))
+    fast(rows()).backward(rows())
+    assert seen
+
+
+def test_ctrl_c_during_a_head_start_ends_the_call(starts, monkeypatch):
+    fast = warmed(model := Block(), starts)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(recorded_calls.RecordedCall, "takes", lambda *_: signal.raise_signal(signal.SIGINT))
+        fast(rows())
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_agrees(fast, model)
+
+
+def test_the_guards_keep_no_recording_alive():
+    def tables():
+        torch._dynamo.reset()
+        gc.collect()
+        gc.collect()
+        return len(replays._TABLES)
+
+    model, before = Block(), tables()
+    assert_agrees(compiled(model), model, times=4)
+    assert tables() == before
