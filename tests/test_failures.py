@@ -133,7 +133,7 @@ def test_an_index_out_of_range_fails_an_assertion_on_the_gpu(call, pytestconfig)
     ("lengths", "tokens"), [((2000,) * 64, 2), ((4,) * 256, 2000)], ids=["in the prompt", "in mid-call"]
 )
 def test_the_call_after_running_out_of_memory_works(lengths, tokens):
-    model = build("llama")
+    model = build("llama", intermediate_size=96)  # An odd depth goes to cuBLAS, which keeps a workspace.
     fast = compiled(model, dynamic=True, options={"inductor": False})
     generate(fast, **padded_batch())
     torch.cuda.empty_cache()

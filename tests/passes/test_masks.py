@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fxinject.triton_kernels import attention, attention_kernel, registry, spans, spans_kernel
 from tests.models import build, compiled, padded_batch
@@ -109,7 +110,8 @@ def check_two_layers(structure, use, seen, **settings):
 
     sympy.core.cache.clear_cache()  # Equal functions are then no longer the same object.
     operators = check(layers, *inputs(), fused={"attention": 2}, **settings)
-    return operators["fxinject::spans"], sum(shape[2:] == (LENGTH, LENGTH) for shape in seen) // 2
+    runs = 3 if DEVICE == "cuda" else 2  # A dry run builds the kernels.
+    return operators["fxinject::spans"], sum(shape[2:] == (LENGTH, LENGTH) for shape in seen) // runs
 
 
 @pytest.mark.parametrize(
@@ -196,7 +198,9 @@ def test_models_hold_nothing_that_grows_with_batch_and_both_lengths(
     model, batch = build(name, implementation), padded_batch((13, 9))
     model = model.encoder if name == "t5" else model
     fast = compiled(model, options={"inductor": False})
-    torch.testing.assert_close(fast(**batch)[0], model(**batch)[0], rtol=1e-4, atol=1e-4)
+    with sdpa_kernel(SDPBackend.MATH):  # CUDA's other backends give a row of `finfo.min` no mean.
+        expected = model(**batch)[0]
+    torch.testing.assert_close(fast(**batch)[0], expected, rtol=1e-4, atol=1e-4)
     with operators_run() as operators:
         fast(**batch)
     assert operators["fxinject::spans"] == 1
