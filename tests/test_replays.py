@@ -167,7 +167,7 @@ def test_threads_get_their_own_results(counts):
         for thread in threads:
             action(thread)
     torch.testing.assert_close(results, {number: [model(x)] * 25 for number, x in enumerate(inputs)})
-    assert counts.replayed == 101
+    assert counts.replayed >= 101  # One thread's head start may be overtaken by another's.
 
 
 def test_endless_new_sizes_are_recorded_at_a_bounded_pace(counts, monkeypatch):

@@ -413,6 +413,7 @@ def test_random_batches_and_lengths_soon_stop_compiling():
 def test_steps_replay_from_a_graph_and_no_cache_stays_behind(llama):
     arguments = {**padded_batch((200,) * 8), "max_new_tokens": 50, "min_new_tokens": 50}
     generate(llama[0], **padded_batch((3,) * 8))
+    llama[1](**padded_batch())  # A long prompt may go to cuBLAS, whose workspace then stays.
     before = torch.cuda.memory_allocated()
     with torch.profiler.profile() as profile:
         generate(llama[0], **arguments)
