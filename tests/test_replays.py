@@ -154,7 +154,12 @@ def test_modes_of_autograd(counts):
     assert counts.replayed > before
 
 
-def test_threads_get_their_own_results(counts):
+def test_threads_get_their_own_results(counts, monkeypatch):
+    # One thread's head start may be overtaken by another's, so only the results have a fixed number.
+    handed_out, stock = [], recorded_calls.RecordedCall.results
+    monkeypatch.setattr(
+        recorded_calls.RecordedCall, "results", lambda each: handed_out.append(1) or stock(each)
+    )
     fast, inputs, results = compiled(model := Block()), [rows() for _ in range(4)], {}
     assert_agrees(fast, model)
 
@@ -167,7 +172,8 @@ def test_threads_get_their_own_results(counts):
         for thread in threads:
             action(thread)
     torch.testing.assert_close(results, {number: [model(x)] * 25 for number, x in enumerate(inputs)})
-    assert counts.replayed >= 101  # One thread's head start may be overtaken by another's.
+    assert (counts.recorded, len(handed_out)) == (1, 101)
+    assert 101 <= counts.replayed <= 110
 
 
 def test_endless_new_sizes_are_recorded_at_a_bounded_pace(counts, monkeypatch):

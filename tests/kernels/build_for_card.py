@@ -127,11 +127,13 @@ def make_calls(half):
     linear(torch.float32, 4096, 4096, 4096)
     x = torch.empty((128, 4096), dtype=half, device="meta")
     with chained_launches():
+        linear(half, 4096, 4096, 4096)
         linear_kernel.launch(x, [x], [], [], "", half, [], "", False, False)
     experts(half, 4096)
     experts(torch.float32, 4096)
     attention(half, 1, 2047, 128)
     attention(half, 1, 127, 256)
+    attention(half, 512, 0, 256)
     attention(half, 2048, 0, 256)
     attention(torch.float32, 512, 0, 128)
     attention(torch.float32, 512, 0, 256)

@@ -49,16 +49,15 @@ def test_every_kernel_builds_and_fits_in_shared_memory(card, dtype, pytestconfig
         or not KNOWN_CARDS[card].has_tensor_cores
     )
     waiting = {each["kernel"] for each in built if each["waits"]}
-    assert waiting - persistent == (KERNELS if KNOWN_CARDS[card].capability >= 90 else set())
+    assert waiting == (KERNELS | persistent if KNOWN_CARDS[card].capability >= 90 else set())
 
 
 def test_tall_products_use_hoppers_instructions(pytestconfig):
     built = run_program(pytestconfig, "build_products_for_card")
 
     assert sum(each["kernel"] == "fxinject_linear_persistent" for each in built) == 11
-    assert not any(
-        each["STL"] for each in built[:-1]
-    )  # The last has two float32 operands, and spills a little.
+    # The last has two float32 operands, and spills a little.
+    assert not any(each["STL"] for each in built[:-1])
     for each in built:
         assert each["shared"] <= KNOWN_CARDS["H100"].shared_memory
         assert (each["scratch"], each["first"]) == (0, "griddepcontrol.wait")
@@ -70,7 +69,7 @@ def test_tall_products_use_hoppers_instructions(pytestconfig):
 def test_new_sizes_soon_stop_building_kernels(pytestconfig):
     counts = run_program(pytestconfig, "count_builds")
     assert counts[0] <= 14
-    assert counts[2] == counts[-1] <= 55
+    assert counts[2] == counts[-1] <= 51
 
 
 def test_no_garbage_is_collected_until_the_last_build_ends(monkeypatch):
