@@ -13,6 +13,7 @@ from torch import fx
 from .compiler import Compiler
 from .frames import module_behind, with_own_frame
 from .garbage import no_collection
+from .head_start import compile_with_head_start
 from .memory import raise_if_out_of_memory
 from .module import CompiledModule, take_over_generate
 from .options import parse_options
@@ -32,7 +33,6 @@ from .torch_internals import (
     let_any_thread_trace,
     module_of_call,
     original_module,
-    run_before_guards,
     skip_causal_mask_detection,
     unaffected_by_other_threads_traces,
 )
@@ -71,10 +71,7 @@ def _compile_frame(
     try:
         # A trace keeps nearly all that it makes, so collecting garbage meanwhile costs a fifth of its time.
         with dynamo_settings(_DYNAMO_SETTINGS), no_collection(), stage("tracing the model"):
-            compiled = compile_it()
-            for head_start in compiler.tally.head_starts:
-                run_before_guards(compiled, head_start)
-            return compiled
+            return compile_with_head_start(compile_it)
     except TracedCallFailure as error:  # Nearly always bad input, for which eager's error is the clear one.
         if not may_run_eagerly:
             raise
@@ -86,7 +83,6 @@ def _compile_frame(
         raise
     finally:
         _TRACING.reset(token)
-        compiler.tally.head_starts.clear()
 
 
 def _compiler_for(mode: str | None = None, options: Any = None) -> Compiler:

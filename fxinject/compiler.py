@@ -2,17 +2,16 @@
 
 import dataclasses
 import logging
-import warnings
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from . import cuda_graphs, store
+from . import cuda_graphs, head_start, store
 from .capture import CannotCapture, capture, require_plain_tensors
 from .gradients import needs_gradients, with_gradients
+from .host_tables import HostTables
 from .indices import check_lookups, with_deferred_check
 from .lowering import building_first, directly, inductor_pays_in_generate, runs_on_cuda, through_inductor
 from .memory import raise_if_out_of_memory
@@ -21,6 +20,7 @@ from .parallel.graphs import example_parts, keep_whole, on_parts, sharding_for
 from .parallel.joining import team_for
 from .passes.cleanup import has_effect
 from .passes.direct import collapse_views, note_call_forms
+from .passes.host_part import HostPart, cut_host_part
 from .passes.lookups import defer_checks
 from .passes.mutation import writes_an_input
 from .passes.nodes import NearMiss, is_fused
@@ -30,15 +30,15 @@ from .passes.sharding import Sharding
 from .passes.stepping import Stepping
 from .progress import stage
 from .replays import Replays
-from .report import Miss, Report, combined, first_line, publish
+from .report import Miss, Report, combined, first_line
 from .stock import as_stock, has_no_transformer, may_attend
 from .subclasses import OnPlainParts, opened
+from .tally import Tally
 from .torch_internals import (
     autocast_disabled,
     drop_guards_on_idle_hooks,
     ends_in_a_break,
     fake_tensors,
-    input_reader,
     real_tensors,
     size_assumptions,
     storage_key,
@@ -47,35 +47,6 @@ from .triton_kernels.fallback import has_triton
 from .triton_kernels.team import Team
 
 log = logging.getLogger(__name__)
-
-
-class Tally:
-    """The reports of one model's graphs. Some graphs have nothing to fuse; only all of them is news."""
-
-    def __init__(self) -> None:
-        self.reports: list[Report] = []
-        self.frames: set[int] = set()
-        """The code objects that Dynamo has traced, by identity. Graph breaks make them several."""
-        self.head_starts: list[Callable[[dict[str, Any]], None]] = []
-        """For the frame being compiled, whose guards do not exist yet."""
-        self._settled = False
-
-    def add(self, report: Report) -> None:
-        log.info("%s", report)
-        self.reports.append(report)
-        publish(report)
-
-    def after_call(self) -> None:
-        if self.reports:
-            self.warn_if_nothing_fused()
-
-    def warn_if_nothing_fused(self) -> None:
-        if self._settled:
-            return
-        self._settled = True
-        if not (report := combined(self.reports)).fused:
-            advice = "Results are right, but no attention, norm or MLP runs on fxinject's kernels."
-            warnings.warn(f"fxinject {report}\n{advice}", stacklevel=2)
 
 
 @dataclasses.dataclass
@@ -93,6 +64,7 @@ class Facts:
     has_stable_weights: bool = False
     deferred_checks: int | None = None
     """See `passes/lookups.py`."""
+    host_part: HostPart | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,7 +94,8 @@ class Compiler:
                 self.tally.add(report)
                 is_plain = self.mode in (None, "default") and plain is graph and not needs_gradients(inputs)
                 source = None if facts.deferred_checks else graph
-                return self._replaying(compiled, None, inputs, facts, source) if is_plain else compiled
+                may_replay = is_plain and not facts.host_part  # Inductor's graph still holds that part.
+                return self._replaying(compiled, None, inputs, facts, source) if may_replay else compiled
         compiled = self._lowered(module, parts, facts, graph if plain is graph else None)
         self.tally.add(facts.report)
         if facts.sharding:
@@ -188,6 +161,8 @@ class Compiler:
         facts: Facts,
         source: fx.GraphModule | None = None,
     ) -> Callable[..., Any]:
+        tables = facts.host_part and HostTables(facts.host_part, inputs)
+        inputs = [*inputs, *(tables.examples if tables else ())]
         if facts.for_inductor:
             with fake_tensors():
                 examples = example_parts(facts.sharding, inputs) if facts.sharding else [*inputs]
@@ -201,8 +176,9 @@ class Compiler:
         # Chained kernels are other builds.
         plain, chained = (building_first(compiled, inputs) if builds_first else compiled for _ in range(2))
         compiled = self._replaying(
-            plain, chained if facts.has_stable_weights else None, inputs, facts, source
+            plain, chained if facts.has_stable_weights else None, inputs, facts, source, tables
         )
+        compiled = tables.supplying(compiled) if tables else compiled
         return with_deferred_check(compiled) if facts.deferred_checks else compiled
 
     def _may_replay(self, inputs: Sequence[Any]) -> bool:
@@ -215,17 +191,17 @@ class Compiler:
         inputs: Sequence[Any],
         facts: Facts,
         source: fx.GraphModule | None,
+        tables: HostTables | None = None,
     ) -> Callable[..., Any]:
-        """A replay may have a head start if it takes the inputs of Dynamo's graph `source`."""
+        """A replay may have a head start if it takes the inputs of Dynamo's graph `source`, then `tables`."""
         if facts.stepping or not self._may_replay(inputs):
             return plain
         if facts.against_replay:
             log.info("No call of this graph is replayed, because %s.", facts.against_replay)
             return plain
         replays = Replays(plain, chained, inputs)
-        if source and facts.deferred_checks is not None and (read := input_reader(source, replays.brought)):
-            weak = weakref.proxy(replays)  # PyTorch never frees a frame's guards.
-            self.tally.head_starts[:] = [lambda variables: weak.start_early(lambda: read(variables))]
+        if source and facts.deferred_checks is not None:
+            head_start.offer(replays, source, tables)
         return replays
 
     def _allows_inductor(self, inputs: Sequence[Any]) -> bool:
@@ -248,6 +224,7 @@ class Compiler:
             if stepping:
                 stepping(graph)
             else:
+                facts.host_part = cut_host_part(graph) if self._may_replay(inputs) else None
                 facts.against_replay = obstacle_to_a_plain_call(graph)
                 if self._may_replay(inputs) and not facts.against_replay:
                     facts.deferred_checks = defer_checks(graph)

@@ -105,7 +105,7 @@ class Replays:
     ) -> None:
         self._function, self._chained = function, chained
         tensors = [place for place, each in enumerate(inputs) if isinstance(each, Tensor)]
-        self._is_weight = [isinstance(each, Tensor) and is_weight(each) for each in inputs]
+        self._is_weight = [*map(is_weight, inputs)]
         self._copied = [place for place in tensors if not is_weight(inputs[place])]
         self._sizes = [place for place, each in enumerate(inputs) if not isinstance(each, Tensor)]
         self._budget = Budget()

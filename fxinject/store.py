@@ -59,35 +59,38 @@ def path_for(graph: fx.GraphModule, inputs: Sequence[Any], settings: str) -> Pat
     return folder / "fxinject" / hashlib.sha256(repr(key).encode()).hexdigest()
 
 
-class _Pickler(pickle.Pickler):
-    """Writes a graph as a list of nodes that refer to each other by name, without its fake tensors."""
-
-    def persistent_id(self, item: Any) -> Any:
-        return item.name if isinstance(item, fx.Node) else None
-
-    def reducer_override(self, item: Any) -> Any:
-        return (pkgutil.resolve_name, (f"torch:ops.{item}",)) if is_operator(item) else NotImplemented
-
-
 class _Name(str):
     """Stands for a node until it has been made again."""
 
 
-class _Unpickler(pickle.Unpickler):
-    def persistent_load(self, name: str) -> _Name:
-        return _Name(name)
+def _module_of(nodes: list[tuple], constants: dict[str, Any]) -> fx.GraphModule:
+    graph = fx.Graph()
+    made: dict[str, fx.Node] = {}
+    for name, op, target, *given, form in nodes:
+        args, kwargs = fx.node.map_aggregate(
+            given, lambda each: made[each] if isinstance(each, _Name) else each
+        )
+        made[name] = graph.create_node(op, target, args, dict(kwargs), name)
+        made[name].meta["form"] = form
+    return fx.GraphModule(constants, graph)
+
+
+class _Pickler(pickle.Pickler):
+    """Writes a graph as a list of nodes that refer to each other by name, without its fake tensors."""
+
+    def reducer_override(self, item: Any) -> Any:
+        if isinstance(item, fx.Node):
+            return _Name, (item.name,)
+        if isinstance(item, fx.GraphModule):
+            nodes = [(x.name, x.op, x.target, x.args, x.kwargs, x.meta.get("form")) for x in item.graph.nodes]
+            names = (str(node.target) for node in item.graph.find_nodes(op="get_attr"))
+            return _module_of, (nodes, {name: getattr(item, name) for name in names})
+        return (pkgutil.resolve_name, (f"torch:ops.{item}",)) if is_operator(item) else NotImplemented
 
 
 def save(path: Path, module: fx.GraphModule, facts: Any) -> None:
-    nodes = [
-        (node.name, node.op, node.target, node.args, node.kwargs, node.meta.get("form"))
-        for node in module.graph.nodes
-    ]
-    constants = {
-        node.target: getattr(module, str(node.target)) for node in module.graph.find_nodes(op="get_attr")
-    }
     try:
-        _Pickler(data := io.BytesIO()).dump((nodes, constants, facts))
+        _Pickler(data := io.BytesIO()).dump((module, facts))
         write_atomically(path, data.getvalue())
     except Exception:  # The cache is disposable, so a full disk must not fail the call.
         log.info("could not store a graph", exc_info=True)
@@ -97,16 +100,7 @@ def load(path: Path) -> tuple[fx.GraphModule, Any] | None:
     if not path.exists():
         return None
     try:
-        nodes, constants, facts = _Unpickler(io.BytesIO(path.read_bytes())).load()
+        return pickle.loads(path.read_bytes())
     except Exception:
         log.info("could not read a stored graph", exc_info=True)
         return None
-    graph = fx.Graph()
-    made: dict[str, fx.Node] = {}
-    for name, op, target, *given, form in nodes:
-        args, kwargs = fx.node.map_aggregate(
-            given, lambda each: made[each] if isinstance(each, _Name) else each
-        )
-        made[name] = graph.create_node(op, target, args, dict(kwargs), name)
-        made[name].meta["form"] = form
-    return fx.GraphModule(constants, graph), facts

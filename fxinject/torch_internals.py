@@ -72,7 +72,7 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
         torch._foreach_copy_(targets, sources)
 
 
-def is_weight(example: Tensor) -> bool:
+def is_weight(example: object) -> bool:
     """Whether Dynamo has found one of a graph's inputs among a module's parameters and buffers."""
     return isinstance(example, torch.nn.Parameter) or hasattr(example, "_dynamo_static_input_type")
 

@@ -9,7 +9,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from ..report import Miss, Report
 from ..torch_internals import is_erased
-from . import attention, experts, experts_dense, linear, masks, neighbours, norm, rotary, routing
+from . import attention, experts, experts_dense, linear, masks, neighbours, norm, rotary, routing, unread_rows
 from .canonical import canonicalise
 from .cleanup import clean_up
 from .layout import release_results, remember_layouts, restore_layouts
@@ -68,6 +68,7 @@ def rewrite(
     apply("experts", experts.calls_in(graph), experts.take_epilogue)
     apply("linear", linear.anchors(graph), linear.fuse)
     apply("mlp", linear.unfused_activations(graph), linear.explain_unfused)
+    apply("linear", unread_rows.anchors(graph), unread_rows.fuse)
 
     report.fused += Counter(cache=neighbours.fold_caches(graph, grow_caches))
     neighbours.fold_rotaries(graph)

@@ -18,7 +18,10 @@ def _cast(b: Builder, x: Node, *_: Any) -> Node | None:
         return None
     if constant(x) is not None:
         return _filled(b, constant(x))
-    return b.cast(x, new.dtype) if old.device == new.device else None
+    if old.device == new.device:
+        return b.cast(x, new.dtype)
+    is_like_another = b.anchor.target is aten.type_as.default
+    return b.call(aten.to.device, x, new.device, new.dtype) if is_like_another else None
 
 
 def rounded_to(number: float, to: torch.dtype) -> Any:
