@@ -17,6 +17,7 @@ from torch import Tensor
 
 from .access import is_present, load, load_operands
 from .attention import LARGEST_HEAD
+from .attention_cudnn import plan_cudnn, suits_cudnn
 from .cache import make_room
 from .card import dot_precision, on_tensor_cores
 from .chaining_kernel import release_next, wait_for_previous
@@ -309,6 +310,12 @@ def _plan_launches(
         for cache, (new, old), tables in zip(caches, pending, (k_tables, []), strict=False):
             plan_fill(plan, cache, old, new, tables, rotary_width, interleaved)
         pending, k_tables = [], []
+    if not (operands or causal or sinks or pending) and suits_cudnn(plan.card, q, keys, values, score):
+        rotated = plan.empty(q.shape, q.dtype, RESULT_ORDER) if q_tables else q
+        if q_tables:
+            plan_fill(plan, rotated, None, q, q_tables, rotary_width, interleaved)
+        plan_cudnn(plan, result, rotated, keys, values, score)
+        return
     new_views = [
         new.view(batch, key_heads, k.shape[2], size) for (new, _), size in zip(pending, sizes, strict=False)
     ]

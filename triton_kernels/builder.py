@@ -20,7 +20,8 @@ from .plan import Descriptor, Launch, Plan, Pointer, Slot, View, bound
 # Triton's compiler and the C compiler do most of their work without the GIL.
 _POOL = ThreadPoolExecutor(min(16, os.cpu_count() or 1), "fxinject-build")
 _BUILDS: dict[Hashable, Future] = {}
-_FIRST_SIZES: dict[Hashable, Hashable] = {}
+_FIRST_SIZES: dict[Hashable, tuple[object, set[Hashable]]] = {}
+"""By family: the dry run that met it first, if one did, and its sizes there."""
 _COMPLETED: set[Hashable] = set()
 
 
@@ -87,12 +88,18 @@ def start_builds(plan: Plan, device: int) -> list[Future]:
     return futures
 
 
-def start_family_builds(plan: Plan, device: int) -> list[Future]:
-    """A call that comes in a second size will come in more. Builds for them all, so that none pauses."""
+def start_family_builds(plan: Plan, device: int, dry_run: object = None) -> list[Future]:
+    """A call that comes in a second size will come in more. Builds for them all, so that none pauses.
+
+    Sizes within one `dry_run` count as one, since a graph may have several that never change.
+    """
     if plan.family is None:
         return []
     identity = (plan.family.identity, plan.chained, device)
-    if _FIRST_SIZES.setdefault(identity, plan.family.size) == plan.family.size or identity in _COMPLETED:
+    first_run, sizes = _FIRST_SIZES.setdefault(identity, (dry_run, {plan.family.size}))
+    if dry_run is first_run is not None:
+        sizes.add(plan.family.size)
+    if plan.family.size in sizes or identity in _COMPLETED:
         return []
     _COMPLETED.add(identity)
     others = Plan(plan.card, plan.slots, plan.chained)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
+import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .access import ABSENT
@@ -96,6 +97,15 @@ class Slot:
         # An axis of size 1 has an arbitrary stride, which would only multiply kernel variants.
         strides = zip(shape, self.strides, strict=True)
         return View(self.position, tuple(stride if size != 1 else 0 for size, stride in strides))
+
+    def with_known_rows(self) -> View:
+        """For a matrix of fixed width. Triton notes only whether a stride is a multiple of 16, though 16
+        bytes are enough for vector loads. So such a stride becomes a constant."""
+        view = self.view(*self.shape)
+        is_between = self.shape[1] % 16 and self.shape[1] * self.dtype.itemsize % 16 == 0
+        if is_between and view.strides == (self.shape[1], 1):
+            return view._replace(strides=(tl.constexpr(self.shape[1]), 1))
+        return view
 
     def broadcast(self, *shape: int) -> View:
         """As `view`, but axes that repeat have no stride, so that the kernel loads them once."""

@@ -23,8 +23,9 @@ def load_rotated(
         lane = index[3] % WIDTH
         if ROTATION[1]:
             partner, pair, is_first = lane ^ 1, lane // 2, lane % 2 == 0
-        else:
-            partner, pair, is_first = (lane + WIDTH // 2) % WIDTH, lane % (WIDTH // 2), lane < WIDTH // 2
+        else:  # Not from `lane`: after two remainders Triton no longer sees runs that it can load as vectors.
+            partner, pair = (index[3] + WIDTH // 2) % WIDTH, index[3] % (WIDTH // 2)
+            is_first = lane < WIDTH // 2
         other = load(x, (index[0], index[1], index[2], partner), limits).to(tl.float32)
         entry = (index[0], index[1], index[2], pair if ROTATION[2] else lane)
         cos, sin = (

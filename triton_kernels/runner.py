@@ -84,7 +84,7 @@ def run(planner: Planner, groups: Sequence[Sequence[Tensor]], *settings: Any) ->
         planner(plan, *([next(remaining) for _ in group] for group in groups), *settings)
         if INTERPRETED:
             return _without_replay(plan, tensors)
-        builds, others = start_builds(plan, device), start_family_builds(plan, device)
+        builds, others = start_builds(plan, device), start_family_builds(plan, device, _dry_run.builds)
         if _dry_run.builds is not None:
             _dry_run.builds += builds + others
             # A call site that saw no replay would stop looking for one.

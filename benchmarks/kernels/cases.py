@@ -95,6 +95,7 @@ _SHAPES: dict[str, list[Shape]] = {
         Attention(32, 12, 12, 77, 32, is_padded=True),
         Attention(32, 12, 12, 197, 64),
         Attention(8, 12, 12, 1500, 64),
+        Attention(1, 24, 24, 4608, 128),
         Attention(3, 28, 4, 1001, 128, is_causal=True, is_padded=True),
         Attention(2, 8, 4, 4096, 256, is_causal=True, is_padded=True, window=512),
         Attention(1, 32, 8, 8192, 128, is_causal=True),

@@ -44,7 +44,8 @@ def layer(batch, length, keys, decoding):
         summary = spans_kernel.launch(masks[0], masks[1:], f"where({CAUSAL}, 0.0, -inf)")
         score, rest = f"where({CAUSAL}, x0 * 0.125, -inf)", ([], "grow", [], summary, "x0 * 0.125")
         attention_kernel.launch(q, k, v, masks, score, False, True, *rotation, *rest)
-    linear_kernel.launch(x, weights[:1], [], [x], "x0 + x1", HALF, [], "", False, False)
+    for rows in (x, x[:batch]):  # The last layer takes only the last positions.
+        linear_kernel.launch(rows, weights[:1], [], [rows], "x0 + x1", HALF, [], "", False, False)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,8 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fxinject.triton_kernels import attention, attention_kernel, rotary, rotary_kernel
+from fxinject.triton_kernels import attention, attention_cudnn, attention_kernel, rotary, rotary_kernel
+from fxinject.triton_kernels.card import card_of
 from fxinject.triton_kernels.plan import Plan
 from tests.kernels.strategies import (
     SCORES,
@@ -145,3 +146,33 @@ def test_keys_by_descriptor_and_programs_in_bands(length, size, cache, monkeypat
     arguments = (q, k, v, [], "x0 * 0.11", True, True, (), cache)
     exact, expected = (attend(attention.reference, *each)[0] for each in (in_float64(arguments), arguments))
     assert_as_accurate(attend(attention_kernel.launch, *arguments)[0], expected, exact)
+
+
+@pytest.mark.parametrize(
+    ("change", "by_cudnn"),
+    [
+        ({}, True),
+        ({"cache": "grow", "rotary_width": 64}, True),
+        ({"rotary_width": 128}, True),
+        ({"causal": True}, False),
+        ({"score": "tanh(x0 * 0.11)"}, False),
+    ],
+    ids=["plain", "cached", "rotated", "causal", "capped"],
+)
+def test_large_heads_without_a_mask_go_to_cudnn(change, by_cudnn, monkeypatch):
+    if not card_of(0 if DEVICE == "cuda" else -1).is_hopper:
+        pytest.skip("only Hopper has this route")
+    calls, stock, length = [], attention_cudnn._attend_into, 2900 if DEVICE == "cuda" else 70
+    monkeypatch.setattr(attention_cudnn, "_attend_into", lambda *given: calls.append(stock(*given)))
+    if DEVICE != "cuda":
+        monkeypatch.setattr(attention_cudnn, "_LEAST_OPERATIONS", 0)
+        monkeypatch.setattr(attention_cudnn, "_LEAST_LENGTH", 0)
+    heads = (32, 8, 8) if DEVICE == "cuda" else (2, 1, 1)
+    whole = torch.randn(1, length, sum(heads), 128, device=DEVICE, dtype=torch.float16)
+    given = {"score": "x0 * 0.11", "causal": False, "rotary_width": 0, "cache": "none"} | change
+    angles = torch.randn(1, 1, length, given["rotary_width"] // 2, device=DEVICE)
+    rotation = [angles.cos(), angles.sin()] if given["rotary_width"] else []
+    arguments = (*whole.transpose(1, 2).split(heads, 1), [], given["score"], given["causal"], True)
+    arguments += (rotation, rotation, given["rotary_width"], False, [], given["cache"])
+    assert_kernel_matches_reference(attention_kernel, attention, *arguments)
+    assert bool(calls) == by_cudnn

@@ -66,6 +66,10 @@ def test_tall_products_use_hoppers_instructions(pytestconfig):
         assert bool(each["UTMALDG"] and each["UTMASTG"]) == (each["kernel"] == "fxinject_linear_persistent")
 
 
+def test_odd_sizes_are_loaded_as_vectors(pytestconfig):
+    assert run_program(pytestconfig, "build_odd_sizes") == [0] * 4
+
+
 def test_new_sizes_soon_stop_building_kernels(pytestconfig):
     counts = run_program(pytestconfig, "count_builds")
     assert counts[0] <= 14

@@ -44,6 +44,19 @@ def test_linear_matches_reference(dtype, heights, data, depth, epilogue, prologu
     assert_kernel_matches_reference(linear_kernel, linear, *arguments)
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("height", [1, 5, 131])
+def test_rows_that_are_multiples_of_16_bytes_and_no_more(height, dtype):
+    depth = 64 + 16 // dtype.itemsize
+    x, first, wider = (
+        torch.randn(shape, device=DEVICE, dtype=dtype) / 3
+        for shape in ((height, depth), (37, depth), (16, 96))
+    )
+    for second in (first[:16], wider[:, :depth]):
+        arguments = (x, [first, second], [], [], "", dtype, [], "", False, False)
+        assert_kernel_matches_reference(linear_kernel, linear, *arguments)
+
+
 def plain(x, weight):
     return x, [weight], [], [], "", x.dtype, [], "", False, False
 
