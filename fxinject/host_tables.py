@@ -11,6 +11,7 @@ from .passes.host_part import HostPart
 from .torch_internals import fake_tensors, is_weight
 
 _MOST_KEPT_BYTES = 256 * 2**20
+_MOST_KEPT_SIZES = 512
 
 
 def _bytes_of(tables: list[Tensor]) -> int:
@@ -40,7 +41,8 @@ class HostTables:
             return tables
         tables = self._compute(*sizes)
         if lane is not None and _bytes_of(tables) <= _MOST_KEPT_BYTES:
-            if sum(map(_bytes_of, [tables, *self._kept.values()])) > _MOST_KEPT_BYTES:
+            wanted = [tables, *self._kept.values()]
+            if len(wanted) > _MOST_KEPT_SIZES or sum(map(_bytes_of, wanted)) > _MOST_KEPT_BYTES:
                 self._kept.clear()
             self._kept[key] = tables
             if self._weight is not None:  # Dynamo's graphs outlive their model.

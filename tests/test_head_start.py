@@ -199,9 +199,12 @@ def test_a_model_may_turn_gradients_on_itself(mode):
 
 
 def test_ctrl_c_during_a_head_start_ends_the_call(starts, monkeypatch):
+    def press(*_):  # Not the signal itself, which a shell's background jobs ignore.
+        signal.default_int_handler(signal.SIGINT, None)
+
     fast = warmed(model := Block(), starts)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(recorded_calls.RecordedCall, "takes", lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr(recorded_calls.RecordedCall, "takes", press)
         fast(rows())
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_agrees(fast, model)

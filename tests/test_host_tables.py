@@ -107,6 +107,13 @@ def test_the_tables_take_bounded_memory_and_go_with_the_model(computed, monkeypa
     assert not any(each() is not None for each in tables)
 
 
+def test_sizes_that_never_return_do_not_pile_up(computed, monkeypatch):
+    monkeypatch.setattr(host_tables, "_MOST_KEPT_SIZES", 3)
+    model = Block(SPELLINGS["to"]).to(CARD)
+    assert_agrees(compiled(model, dynamic=True), model, 5, 6, 7, 5, 8, 5)
+    assert [len(table) for (table,) in computed] == [5, 6, 7, 8, 5]
+
+
 @needs_gpu
 def test_position_buckets_stay_eagers(starts):  # noqa: F811
     sizes = {"hidden_size": 64, "num_attention_heads": 4, "intermediate_size": 128, "num_hidden_layers": 2}

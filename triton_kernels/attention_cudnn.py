@@ -24,6 +24,7 @@ def suits_cudnn(card: Card, q: Slot, keys: Slot, values: Slot, score: str) -> bo
     return (
         card.is_hopper
         and q.dtype.itemsize == 2
+        and q.shape[1] == keys.shape[1]  # The caller may allow only SDPA backends that refuse grouped heads.
         and min(q.shape[2], keys.shape[2]) >= _LEAST_LENGTH
         and 4 * math.prod(q.shape) * keys.shape[2] >= _LEAST_OPERATIONS
         and all(each.shape[3] == _HEAD_SIZE and each.allows_descriptor for each in (q, keys, values))
@@ -34,8 +35,7 @@ def suits_cudnn(card: Card, q: Slot, keys: Slot, values: Slot, score: str) -> bo
 def _attend_into(scale: float | None, result: Tensor, q: Tensor, keys: Tensor, values: Tensor) -> None:
     """cuDNN is PyTorch's first choice on Hopper."""
     with torch.no_grad():
-        is_grouped = q.shape[1] > keys.shape[1]
-        result.copy_(F.scaled_dot_product_attention(q, keys, values, scale=scale, enable_gqa=is_grouped))
+        result.copy_(F.scaled_dot_product_attention(q, keys, values, scale=scale))
 
 
 def plan_cudnn(plan: Plan, result: Slot, q: Slot, keys: Slot, values: Slot, score: str) -> None:

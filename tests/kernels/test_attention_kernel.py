@@ -156,8 +156,9 @@ def test_keys_by_descriptor_and_programs_in_bands(length, size, cache, monkeypat
         ({"rotary_width": 128}, True),
         ({"causal": True}, False),
         ({"score": "tanh(x0 * 0.11)"}, False),
+        ({"group": 2}, False),
     ],
-    ids=["plain", "cached", "rotated", "causal", "capped"],
+    ids=["plain", "cached", "rotated", "causal", "capped", "grouped"],
 )
 def test_large_heads_without_a_mask_go_to_cudnn(change, by_cudnn, monkeypatch):
     if not card_of(0 if DEVICE == "cuda" else -1).is_hopper:
@@ -167,7 +168,8 @@ def test_large_heads_without_a_mask_go_to_cudnn(change, by_cudnn, monkeypatch):
     if DEVICE != "cuda":
         monkeypatch.setattr(attention_cudnn, "_LEAST_OPERATIONS", 0)
         monkeypatch.setattr(attention_cudnn, "_LEAST_LENGTH", 0)
-    heads = (32, 8, 8) if DEVICE == "cuda" else (2, 1, 1)
+    count, group = 32 if DEVICE == "cuda" else 2, change.get("group", 1)
+    heads = (count, count // group, count // group)
     whole = torch.randn(1, length, sum(heads), 128, device=DEVICE, dtype=torch.float16)
     given = {"score": "x0 * 0.11", "causal": False, "rotary_width": 0, "cache": "none"} | change
     angles = torch.randn(1, 1, length, given["rotary_width"] // 2, device=DEVICE)
