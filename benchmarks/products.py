@@ -129,8 +129,7 @@ def candidates(card: Card, layer: Layer, height: int) -> Iterator[Route]:
     """Each costs a build, so those that would leave the card idle or are far too small are left out."""
 
     def waves(tile: Tile) -> float:
-        across = sum(ceil_div(width, tile.columns) for width in layer.widths)
-        return ceil_div(height, tile.rows) * across / card.processors
+        return tile.blocks(height, layer.widths) / card.processors
 
     for route in WHOLE[layer.dtype.itemsize]:
         tile = route.tile

@@ -169,7 +169,7 @@ def _common_arguments(card: Card, product: Product, tile: Tile, splits: int) -> 
         "operands": [operand.broadcast(*product.shape) for operand in product.operands],
         "height": product.shape[0],
         "WIDTHS": product.widths,
-        "ACROSS": sum(ceil_div(width, tile.columns) for width in product.widths),
+        "ACROSS": tile.blocks(1, product.widths),
         "SPLITS": splits,
         "SPAN": ceil_div(product.depth, splits * tile.step) * tile.step,
         "EPILOGUE": triton_function(product.epilogue),
@@ -188,7 +188,7 @@ def _plan_products(plan: Plan, product: Product, route: Route, norm: Norm) -> Sl
     assert tile
     result = plan.empty((height, route.splits * width), product.dtype)
     common = _common_arguments(plan.card, product, tile, route.splits)
-    blocks = ceil_div(height, tile.rows) * common["ACROSS"] * route.splits
+    blocks = tile.blocks(height, product.widths) * route.splits
     pieces = common["PIECES"] = epilogue_pieces(tile, route.kind == "persistent")
     if route.kind == "persistent":
         weights: list[Any] = [

@@ -104,12 +104,6 @@ def persistent_routes(product: Product) -> dict[Route, float]:
     return routes | ({route(64, 128, 128, 4, 4): 0.38} if product.shape[0] <= _FEW_WAVES_ROWS else {})
 
 
-def _blocks(product: Product, route: Route) -> int:
-    assert route.tile
-    across = sum(ceil_div(width, route.tile.columns) for width in product.widths)
-    return ceil_div(product.shape[0], route.tile.rows) * across
-
-
 def _fastest_on_hopper(plan: Plan, product: Product) -> Route:
     """By estimated microseconds. Blocks run in waves, so the best tile comes and goes with the height."""
     # The height is rounded, so that `sample_heights` meets every choice.
@@ -120,9 +114,10 @@ def _fastest_on_hopper(plan: Plan, product: Product) -> Route:
         product.depth,
     )
     times = {
-        route: ceil_div(_blocks(product, route), card.processors) * share * (3 + 0.0112 * depth)
+        route: ceil_div(blocks, card.processors) * share * (3 + 0.0112 * depth)
         for route, share in persistent_routes(product).items()
-        if suits(card, product, route) and 2 * _blocks(product, route) >= card.processors
+        if route.tile and suits(card, product, route)
+        if 2 * (blocks := route.tile.blocks(product.shape[0], product.widths)) >= card.processors
     }
     if not times:
         return POINTERS

@@ -4,7 +4,7 @@ The half-precision ones come from sweeps on an H100 and an H200 over the shapes 
 one rank of a 70B. Those for decoding were timed in whole steps, since a tile's worth depends on the rest.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from .card import Card
@@ -31,6 +31,10 @@ class Tile(NamedTuple):
     """Whether the next kernel of a chain may start only once the previous one has ended."""
     prefetches: bool = False
     """Whether a product first asks L2 for all of its weights."""
+
+    def blocks(self, height: int, widths: Sequence[int]) -> int:
+        """How many cover a result. Each of its sections starts a block of its own."""
+        return ceil_div(height, self.rows) * sum(ceil_div(width, self.columns) for width in widths)
 
 
 SPANS_TILE = Tile(8, 0, 128, warps=4)
