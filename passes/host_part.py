@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import SymInt
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
-from torch.fx.node import map_aggregate
+from torch.fx.node import map_aggregate, map_arg
 
 from .builder import Builder, replace
 from .cleanup import has_effect
@@ -77,7 +77,10 @@ def cut_host_part(graph: Graph) -> HostPart | None:
 
     part, copies = Graph(), dict[Node, Node]()
     for node in (*taken, *sorted(needed)):
-        copies[node] = part.node_copy(node, copies.__getitem__)
+        # Not `node_copy`, which warns of plain sizes in newer PyTorch.
+        copy = copies[node] = part.create_node(node.op, node.target, name=node.name)
+        copy.args, copy.kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
+        copy.meta.update(node.meta)
     part.output([copies[node] for node in transfers])
     compute_sizes(part)
     assert graph.owning_module
