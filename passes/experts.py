@@ -218,7 +218,7 @@ def fuse(anchor: Node) -> str | None:
         experts,
         *(b.reshape(x, (sizes[0], depth)), b.reshape(pairs.chosen(b), sizes), b.reshape(shares, sizes)),
         *([up.weight(b) for up in ups], [b.slice(up.bias, 1, *up.columns) for up in ups if up.bias]),
-        *(operands, activation, is_interleaved, down.weight(b), down.bias, [], "", dtype(total)),
+        *(operands, activation, is_interleaved, down.weight(b), down.bias, [], "", dtype(total), []),
     )
     replace(total, b.reshape(result, shape(total)))
     _erase_unused([anchor, *(up.node for up in ups)])

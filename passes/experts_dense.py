@@ -126,7 +126,7 @@ def fuse(total: Node) -> str | None:
     (parts,) = b.fused(
         experts,
         *(b.rows(scaled), b.reshape(ids, column), b.full(column, 1, x), ups, [], [], activation, False),
-        *(b.transpose(down), None, [], "", dtype(total)),
+        *(b.transpose(down), None, [], "", dtype(total), []),
     )
     if choices > 1:
         parts = b.call(aten.sum.dim_IntList, b.reshape(parts, (tokens, choices, shape(parts)[1])), [1])

@@ -170,7 +170,7 @@ def _rewrite(products: list[Node], chain: Chain, end: Node) -> None:
             "" if expression == PRODUCTS[0] else formula,
             dtype(end),
         ),
-        *([], "", False, False),
+        *([], "", False, False, [], None),
     )
     replace(end, b.reshape(result, shape(end)))
 

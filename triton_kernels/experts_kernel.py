@@ -464,7 +464,7 @@ def plan_experts(plan: Plan, *arguments: Any) -> None:
 
 def launch(*arguments: Any) -> list[Tensor]:
     x, ids, shares, ups, up_biases, inner_operands, activation, interleaved = arguments[:8]
-    down, down_bias, operands, epilogue, dtype = arguments[8:]
+    down, down_bias, operands, epilogue, dtype, scales = arguments[8:]
     # cuBLAS uses tensor cores where Triton cannot, but needs the routing on the host, as only a prompt may.
     if len(x) > _MOST_TOKENS_IN_A_STEP and not card_of(x.get_device()).has_tensor_cores:
         return reference(*arguments)

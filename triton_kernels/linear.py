@@ -5,10 +5,12 @@
     result     = epilogue(*products, *operands)                 (the products side by side if empty)
 
 `biases` is empty or has one entry per weight. An epilogue takes one product, or two of the same width.
+With `scales`, the weights are codes of one format that stand for matrices of dtype `wide`; see `widen.py`.
 Returns `[result]`, or with `keep_normed` `[result, normed]`.
 """
 
 import itertools
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +19,7 @@ from torch import Tensor
 from . import norm
 from .formula import evaluate
 from .registry import define_operator
+from .widen import all_widened
 
 MOST_WEIGHTS = 3
 _CACHED_BY_A_CORE = 2**17
@@ -33,7 +36,10 @@ def reference(
     prologue: str,
     centred: bool,
     keep_normed: bool,
+    scales: Sequence[Tensor] = (),
+    wide: torch.dtype | None = None,
 ) -> list[Tensor]:
+    weights = all_widened(weights, scales, x.shape[1], wide)
     if prologue:
         (x,) = norm.reference(x, None, norm_operands, prologue, centred, weights[0].dtype)
     pairs = zip(weights, biases or [None] * len(weights), strict=True)
@@ -67,8 +73,11 @@ def on_cpu(
     prologue: str,
     centred: bool,
     keep_normed: bool,
+    scales: Sequence[Tensor] = (),
+    wide: torch.dtype | None = None,
 ) -> list[Tensor]:
     """It makes no large tensor but the products, since fresh pages cost more than a formula does."""
+    weights = all_widened(weights, scales, x.shape[1], wide)
     if prologue:
         (x,) = norm.on_cpu(x, None, norm_operands, prologue, centred, weights[0].dtype)
     pairs = zip(weights, biases or [None] * len(weights), strict=True)
@@ -110,15 +119,18 @@ def _fake(
     prologue: str,
     centred: bool,
     keep_normed: bool,
+    scales: Sequence[Tensor] = (),
+    wide: torch.dtype | None = None,
 ) -> list[Tensor]:
-    width = weights[0].shape[0] if epilogue else sum(weight.shape[0] for weight in weights)
-    result = x.new_empty((x.shape[0], width), dtype=dtype)
-    return [result, weights[0].new_empty(x.shape)] if keep_normed else [result]
+    widths = [each.shape[-2] for each in scales or weights]
+    result = x.new_empty((x.shape[0], widths[0] if epilogue else sum(widths)), dtype=dtype)
+    return [result, x.new_empty(x.shape, dtype=wide or weights[0].dtype)] if keep_normed else [result]
 
 
 linear = define_operator(
     "linear(Tensor x, Tensor[] weights, Tensor?[] biases, Tensor[] operands, str epilogue, ScalarType dtype,"
-    " Tensor[] norm_operands, str prologue, bool centred, bool keep_normed) -> Tensor[]",
+    " Tensor[] norm_operands, str prologue, bool centred, bool keep_normed, Tensor[] scales, ScalarType? wide)"
+    " -> Tensor[]",
     reference,
     _fake,
     on_cpu,

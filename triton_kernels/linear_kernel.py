@@ -1,5 +1,6 @@
 """The Triton side of `fxinject::linear`."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -321,6 +322,9 @@ def launch(
     prologue: str,
     centred: bool,
     keep_normed: bool,
+    scales: Sequence[Tensor] = (),
+    wide: torch.dtype | None = None,
+    *,
     route: Route | None = None,
 ) -> list[Tensor]:
     """Tests and benchmarks may name a `route`, in place of the one that `linear_routes.py` picks."""

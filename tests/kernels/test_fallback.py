@@ -147,5 +147,7 @@ def test_a_kernel_that_does_not_fit_or_does_not_compile(stages, cause, launchers
     rows = 1031 if stages == 20 else 1033  # New shapes, for which there is no replay yet.
     x, weight = (torch.randn(each, 4096, device=DEVICE, dtype=torch.float16) / 8 for each in (rows, 2048))
     with pytest.warns(UserWarning, match=f"linear.*{cause}"):
-        (result,) = torch.ops.fxinject.linear(x, [weight], [], [], "", x.dtype, [], "", False, False)
+        (result,) = torch.ops.fxinject.linear(
+            x, [weight], [], [], "", x.dtype, [], "", False, False, [], None
+        )
     torch.testing.assert_close(result, x @ weight.T)
