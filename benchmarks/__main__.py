@@ -1,6 +1,7 @@
 """Times `generate()`, plain calls and single kernels under eager, Inductor and fxinject, side by side."""
 
 import argparse
+import math
 import sys
 import tempfile
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 from .cases import CASES, OURS, PEERS
 from .forward import cases as forward
 from .kernels import cases as kernels
+from .narrow import cases as narrow
 from .processes import start_fork_server
 from .shapes import SHAPES
 from .startup import Startup
@@ -20,11 +22,12 @@ def _positive(text: str) -> int:
 
 
 def _options() -> argparse.Namespace:
-    cases, peers = CASES | forward.CASES | kernels.CASES, (*PEERS, *forward.MODES)
+    cases = CASES | forward.CASES | kernels.CASES | narrow.CASES
+    peers, formats = (*PEERS, *forward.MODES, *narrow.PEERS), (narrow.WHOLE, *narrow.BITS)
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
         description=__doc__,
-        epilog="cases:\n" + "\n".join(f"  {name:10}{meaning}" for name, meaning in cases.items()),
+        epilog="cases:\n" + "\n".join(f"  {name:12}{meaning}" for name, meaning in cases.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
@@ -39,6 +42,9 @@ def _options() -> argparse.Namespace:
     )
     add("--against", nargs="*", choices=peers, default=peers[1:], help="each case takes those that it knows")
     add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    add("--formats", nargs="+", choices=formats, default=formats, help="of the weights")
+    add("--workloads", nargs="+", choices=narrow.PARTS, default=narrow.PARTS, help="of the narrow case")
+    add("--memory", type=float, default=math.inf, help="GB that the narrow case may add to the model's")
     add("--batch", type=_positive, help="1 for generate(); for plain calls, the most")
     add("--prompt", type=_positive, help="128 for generate() unless --tiny; for plain calls, the most")
     add("--tokens", type=_positive, help="128 unless --tiny")

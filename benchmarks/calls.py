@@ -5,8 +5,9 @@ import inspect
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import transformers as hf
 
@@ -25,12 +26,20 @@ def seconds(call: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
+class Sample(NamedTuple):
+    """What a call gave for its outer rows, in a form that another process can check."""
+
+    workload: Workload
+    sequences: dict[int, list[int]]
+    logits: dict[int, np.ndarray]
+
+
 class Contender:
     """Changes the model and Inductor's settings, so each but eager needs a process of its own."""
 
-    def __init__(self, name: str, model: Any) -> None:
+    def __init__(self, name: str, model: Any, options: dict[str, Any] | None = None) -> None:
         self.model = model
-        self._runner: Any = torch.compile(model, backend=OURS) if name == OURS else model
+        self._runner: Any = torch.compile(model, backend=OURS, options=options) if name == OURS else model
         # With a static cache, transformers compiles the decode step itself, in "reduce-overhead" mode.
         is_static = name.startswith("inductor") or name.endswith("static")
         self._cache = {"cache_implementation": "static"} if is_static else {}
@@ -63,23 +72,37 @@ class Contender:
             return lambda **extra: generate(streamer=hf.TextIteratorStreamer(self._tokenizer, True), **extra)
         return generate
 
-    @torch.no_grad()
     def logit_error(self, workload: Workload) -> float:
-        """The relative distance from one uncached eager pass over the same tokens, at the worse outer row."""
+        return self.error_of(self.sample(workload))
+
+    @torch.no_grad()
+    def sample(self, workload: Workload) -> Sample:
         if workload.batch > 16:  # The logits would take gigabytes.
             workload = replace(workload, tokens=min(workload.tokens, 16))
         output = self.call_for(workload)(output_logits=True, return_dict_in_generate=True)
         if len(output.logits) != workload.tokens:
             raise RuntimeError(f"took {len(output.logits)} steps for {workload.tokens} tokens")
-        inputs, errors = inputs_for(self.model, workload), []
+        sample = Sample(workload, {}, {})
         for row in {0, workload.batch - 1}:
             sources = output.beam_indices[row].tolist() if workload.beams > 1 else [row] * workload.tokens
             logits = torch.stack([step[source] for step, source in zip(output.logits, sources, strict=True)])
+            sample.sequences[row], sample.logits[row] = (
+                output.sequences[row].tolist(),
+                logits.float().numpy(force=True),
+            )
+        return sample
+
+    @torch.no_grad()
+    def error_of(self, sample: Sample) -> float:
+        """The relative distance from one uncached eager pass over the same tokens, at the worse row."""
+        inputs, errors = inputs_for(self.model, sample.workload), []
+        for row, tokens in sample.sequences.items():
             own = {name: each[row : row + 1] for name, each in inputs.items()}
-            expected = self._uncached_logits(
-                own, output.sequences[row : row + 1, :-1], workload.tokens
-            ).float()
-            errors.append((logits - expected).norm() / expected.norm())
+            sequence = torch.tensor([tokens[:-1]], device=DEVICE)
+            expected = self._uncached_logits(own, sequence, sample.workload.tokens).float()
+            errors.append(
+                (torch.from_numpy(sample.logits[row]).to(DEVICE) - expected).norm() / expected.norm()
+            )
         return torch.stack(errors).max().item()
 
     def _uncached_logits(self, inputs: dict[str, Any], sequence: torch.Tensor, count: int) -> torch.Tensor:

@@ -17,6 +17,7 @@ _PRELOADED = (
     "benchmarks.bench",
     "benchmarks.forward.bench",
     "benchmarks.kernels.bench",
+    "benchmarks.narrow.bench",
     "transformers.modeling_utils",
     "transformers.pipelines",
     "torch._inductor.compile_fx",

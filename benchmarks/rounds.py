@@ -14,6 +14,10 @@ from .schedule import Crew, Machine, note
 from .timeline import Profile
 
 
+def is_within_rounding(logit_error: float, eagers: float) -> bool:
+    return logit_error <= 2 * eagers + 0.01
+
+
 @dataclass
 class Result:
     check: Check
@@ -25,7 +29,7 @@ class Result:
 
     @property
     def agrees(self) -> bool:
-        return self.check.logit_error is None or self.check.logit_error <= 2 * self.rounding + 0.01
+        return self.check.logit_error is None or is_within_rounding(self.check.logit_error, self.rounding)
 
 
 class Round:

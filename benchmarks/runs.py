@@ -17,6 +17,8 @@ from .forward.rounds import run_round
 from .kernels import cases as kernels
 from .kernels.rounds import run_kernels
 from .models import DEVICE, build
+from .narrow.report import report as narrow_report
+from .narrow.rounds import Round as NarrowRound
 from .ranks import one_rank, shares
 from .report import report
 from .rounds import Round
@@ -73,6 +75,18 @@ def _forward(options: Namespace, machine: Machine) -> bool:
     return all(trial in results and results[trial].agrees for trial in trials)
 
 
+def _narrow(options: Namespace, base: Workload, machine: Machine) -> bool:
+    is_good = True
+    for models in _built(options.models or [LARGE], options):
+        for name in models:
+            done = NarrowRound(models[name], base, options)
+            done.run(machine)
+            _show(narrow_report(name, models[name], done.trials, done.results))
+            is_good &= all(trial in done.results and done.results[trial].agrees for trial in done.trials)
+            del done  # It holds the model.
+    return is_good
+
+
 def run(options: Namespace, startup: Startup | None, lock: Path) -> bool:
     cases, dtype = set(options.cases), getattr(torch, options.dtype)
     if DEVICE != "cuda" and not options.tiny and (needy := cases - {"shares", *forward.CASES}):
@@ -93,6 +107,8 @@ def run(options: Namespace, startup: Startup | None, lock: Path) -> bool:
     is_good = _generate(options, base, machine, reading) & _forward(options, machine)
     if chosen := [case for case in kernels.CASES if case in cases]:
         is_good &= run_kernels(chosen, machine, ceilings, options)
+    if "narrow" in cases:
+        is_good &= _narrow(options, base, machine)
     if "shares" in cases:
         _show(shares(dtype, options.tiny))
     for case in sorted(cases & {"shard", "scaling"}):
