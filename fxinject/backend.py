@@ -1,6 +1,7 @@
 """The entry point, and how a call of `torch.compile` comes to use the compiler."""
 
 import contextvars
+import dataclasses
 import functools
 import logging
 import types
@@ -14,12 +15,14 @@ from .compiler import Compiler
 from .frames import module_behind, with_own_frame
 from .garbage import no_collection
 from .head_start import compile_with_head_start
+from .hollow_models import release
 from .memory import raise_if_out_of_memory
 from .module import CompiledModule, take_over_generate
+from .narrow_weights import prepare_model, require_format
 from .options import parse_options
 from .parallel.agreement import in_step
 from .parallel.joining import place
-from .parallel.layers import compile_when_called_alone
+from .parallel.shards import part_of
 from .progress import stage
 from .report import Report, combined, record
 from .torch_internals import (
@@ -94,6 +97,19 @@ def compile_graph(graph: fx.GraphModule, inputs: Sequence[Any], **arguments: Any
     return _compiler_for(**arguments)(graph, inputs)
 
 
+def _prepare(model: torch.nn.Module, compiler: Compiler) -> None:
+    """For the options under which weights become hollow."""
+    options = compiler.options
+    require_format(model, options.weights, part_of)
+    if options.weights and not compiler.team:  # A single layer leaves nothing for Inductor or a replay.
+        for_layers = dataclasses.replace(options, inductor=False, replay=False)
+        prepare_model(model, dataclasses.replace(compiler, options=for_layers))
+    elif not compiler.team:
+        release(model)
+    if options.tensor_parallel is not False:
+        place(model, options.tensor_parallel, compiler)
+
+
 def _on_compile(call: CompileCall, target: Any, stock: Callable[[Any], Any]) -> Any:
     if call.backend is compile_graph:
         compiler = _compiler_for(**call.backend_arguments)
@@ -109,10 +125,8 @@ def _on_compile(call: CompileCall, target: Any, stock: Callable[[Any], Any]) -> 
         compiled = stock(target)
     model = target if isinstance(target, torch.nn.Module) else module_of_call(target)
     owner = getattr(target, "__self__", model)  # As for `torch.compile(model.forward)`.
-    if isinstance(owner, torch.nn.Module) and compiler.options.tensor_parallel is not False:
-        place(owner, compiler.options.tensor_parallel)
-        if compiler.team:
-            compile_when_called_alone(owner, compiler.team, compiler)
+    if isinstance(owner, torch.nn.Module):
+        _prepare(owner, compiler)
     if model is target:
         return CompiledModule.take_over(compiled, compiler, call.flags)
     if compiler.team and not compiler.generates:  # `generate` checks once, for all of its calls.

@@ -1,6 +1,7 @@
 """The way of one graph: capture, rewrite, lower."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,18 +12,23 @@ from torch import Tensor, fx
 from . import cuda_graphs, head_start, store
 from .capture import CannotCapture, capture, require_plain_tensors
 from .gradients import needs_gradients, with_gradients
+from .hollow import is_hollow, is_matrix_weight
 from .host_tables import HostTables
 from .indices import check_lookups, with_deferred_check
 from .lowering import building_first, directly, inductor_pays_in_generate, runs_on_cuda, through_inductor
 from .memory import raise_if_out_of_memory
+from .narrow_weights import can_take, narrow_examples, narrow_inputs, narrowing_for, on_whole_weights
 from .options import Options
-from .parallel.graphs import example_parts, keep_whole, on_parts, sharding_for
+from .parallel.graphs import example_parts, keep_whole, parts_of, sharding_for, with_split_caches
 from .parallel.joining import team_for
+from .parallel.shards import part_of, taken
 from .passes.cleanup import has_effect
+from .passes.codes import fold_lookups
 from .passes.direct import collapse_views, note_call_forms
 from .passes.host_part import HostPart, cut_host_part
 from .passes.lookups import defer_checks
 from .passes.mutation import writes_an_input
+from .passes.narrowing import Form, Narrowing
 from .passes.nodes import NearMiss, is_fused
 from .passes.pipeline import rewrite
 from .passes.replayable import has_stable_weights, obstacle_to_a_plain_call
@@ -35,6 +41,7 @@ from .stock import as_stock, has_no_transformer, may_attend
 from .subclasses import OnPlainParts, opened
 from .tally import Tally
 from .torch_internals import (
+    as_fake,
     autocast_disabled,
     drop_guards_on_idle_hooks,
     ends_in_a_break,
@@ -58,6 +65,7 @@ class Facts:
     writes_an_input: bool
     stepping: Stepping | None
     sharding: Sharding | None
+    narrowing: Narrowing | None
     can_run_twice: bool = False
     for_inductor: bool = False
     against_replay: str | None = None
@@ -65,6 +73,17 @@ class Facts:
     deferred_checks: int | None = None
     """See `passes/lookups.py`."""
     host_part: HostPart | None = None
+
+    def taken(self, inputs: Sequence[Any]) -> list[Any]:
+        """What the graph takes in place of hollow inputs."""
+        parts = parts_of(self.sharding, inputs) if self.sharding else inputs
+        return narrow_inputs(self.narrowing, parts) if self.narrowing else list(parts)
+
+    def examples(self, inputs: Sequence[Any]) -> list[Any]:
+        """The same without touching a weight, and so with some fake tensors."""
+        with fake_tensors():
+            parts = example_parts(self.sharding, inputs) if self.sharding else inputs
+            return narrow_examples(self.narrowing, parts) if self.narrowing else list(parts)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,8 +97,11 @@ class Compiler:
     mode: str | None = dataclasses.field(default=None, kw_only=True, repr=False)
     """Inductor's, for a graph that goes to it whole. No stored graph depends on it."""
     team: Team | None = dataclasses.field(init=False)
+    _identity: object = dataclasses.field(init=False, repr=False)
+    """Keeps it unequal to all others if its graphs depend on the weights' values."""
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "_identity", object() if self.options.weights == "lossless" else None)
         object.__setattr__(self, "team", team_for(self.options.tensor_parallel))
 
     def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -98,18 +120,19 @@ class Compiler:
                 return self._replaying(compiled, None, inputs, facts, source) if may_replay else compiled
         compiled = self._lowered(module, parts, facts, graph if plain is graph else None)
         self.tally.add(facts.report)
-        if facts.sharding:
-            compiled = on_parts(compiled, facts.sharding)
+        if facts.sharding or facts.narrowing:
+            compiled = _on_hollow_inputs(compiled, facts)
         if facts.under_autocast:  # The graph now spells its casts out.
             compiled = _without_autocast(compiled)
         if facts.writes_an_input:
-            compiled = _unless_newly_aliased(compiled, plain, parts)
+            compiled = _unless_newly_aliased(compiled, self._as_it_is(plain, parts), parts)
         if plain is not graph:
             compiled = OnPlainParts(compiled)
         return with_gradients(compiled, graph, inputs) if needs_gradients(inputs) else compiled
 
     def _is_for_stock(self, graph: fx.GraphModule, report: Report) -> bool:
-        if self.options.inductor is False or self.options.disable or self.generates or self.team:
+        options = self.options
+        if options.inductor is False or options.disable or options.weights or self.generates or self.team:
             return False
         is_whole = len(self.tally.frames) <= 1 and not ends_in_a_break(graph)
         return has_no_transformer(graph, combined([*self.tally.reports, report]), is_whole)
@@ -121,9 +144,12 @@ class Compiler:
         compiled = as_stock(graph, inputs, self.mode, report) if is_for_stock else None
         if not compiled and self._allows_inductor(inputs):
             check_lookups(graph, runs_on_cuda(inputs))
-            compiled = through_inductor(graph, inputs, report)
+            compiled = through_inductor(graph, _without_hollows(inputs), report)
         self.tally.add(report)
-        return compiled or graph.forward
+        return self._as_it_is(compiled or graph.forward, inputs)
+
+    def _as_it_is(self, function: Callable[..., Any], inputs: Sequence[Any]) -> Callable[..., Any]:
+        return on_whole_weights(function, inputs) if self.options.weights else function
 
     def fuse(
         self, graph: fx.GraphModule, inputs: Sequence[Any], stepping: Stepping | None = None
@@ -144,10 +170,12 @@ class Compiler:
     ) -> tuple[fx.GraphModule, Facts]:
         require_plain_tensors(inputs, bool(self.team))
         sharding = sharding_for(self.team, inputs, stepping) if self.team else None
-        path = store.path_for(graph, inputs, repr((self, sharding)))
+        has_matrices = (kind := self.options.weights) and any(map(is_matrix_weight, inputs))
+        narrowing = narrowing_for(kind, inputs, part_of) if kind and has_matrices else None
+        path = None if self._identity else store.path_for(graph, inputs, repr((self, sharding, narrowing)))
         if not (rewritten := path and store.load(path)):
             assumed = size_assumptions()
-            rewritten = self._rewritten(graph, inputs, stepping, sharding)
+            rewritten = self._rewritten(graph, inputs, stepping, sharding, narrowing)
             if path and size_assumptions() == assumed:  # A later process would lack any new guards.
                 with real_tensors():
                     store.save(path, *rewritten)
@@ -161,11 +189,12 @@ class Compiler:
         facts: Facts,
         source: fx.GraphModule | None = None,
     ) -> Callable[..., Any]:
+        inputs = facts.examples(inputs)
         tables = facts.host_part and HostTables(facts.host_part, inputs)
         inputs = [*inputs, *(tables.examples if tables else ())]
         if facts.for_inductor:
             with fake_tensors():
-                examples = example_parts(facts.sharding, inputs) if facts.sharding else [*inputs]
+                examples = _without_hollows(inputs)
                 examples += facts.stepping.added_inputs(inputs) if facts.stepping else ()
             check_lookups(module, runs_on_cuda(inputs))
             with stage("compiling the rest with Inductor"), torch.no_grad(), autocast_disabled():
@@ -213,17 +242,27 @@ class Compiler:
         inputs: Sequence[Any],
         stepping: Stepping | None,
         sharding: Sharding | None,
+        narrowing: Narrowing | None,
     ) -> tuple[fx.GraphModule, Facts]:
         with stage("reading the graph"):
             module, under_autocast = capture(graph, inputs, needs_gradients(inputs))
-        facts = Facts(Report(), under_autocast, writes_an_input(module.graph), stepping, sharding)
+        facts = Facts(Report(), under_autocast, writes_an_input(module.graph), stepping, sharding, narrowing)
+
+        def fits(place: int, form: Form) -> bool:
+            if form.kind != "lossless":
+                return True
+            split = sharding and sharding.inputs[place]
+            return can_take(
+                taken(inputs[place], split, self.team) if split and self.team else inputs[place], form
+            )
 
         def finish(graph: fx.Graph) -> None:
             calls = [node for node in graph.nodes if node.op == "call_function"]
             facts.can_run_twice = any(map(is_fused, calls)) and not any(map(has_effect, calls))
             if stepping:
                 stepping(graph)
-            else:
+            fold_lookups(graph)
+            if not stepping:
                 facts.host_part = cut_host_part(graph) if self._may_replay(inputs) else None
                 facts.against_replay = obstacle_to_a_plain_call(graph)
                 if self._may_replay(inputs) and not facts.against_replay:
@@ -242,7 +281,8 @@ class Compiler:
                     stepping.expose_state(module.graph)
                 # A step's masks have one row, or are evaluated at a capacity that only `padding.py` knows.
                 disabled = (*self.options.disable, *["mask"] * bool(stepping))
-                rewrite(module, facts.report, disabled, self.generates, finish, sharding)
+                narrow = functools.partial(narrowing, fits=fits) if narrowing else None
+                rewrite(module, facts.report, disabled, self.generates, finish, sharding, narrow)
         except NearMiss as miss:
             raise CannotCapture(str(miss)) from miss
         except Exception as error:  # A fault in a pass must not cost the user their run.
@@ -251,6 +291,16 @@ class Compiler:
             raise CannotCapture(f"a pass failed: {first_line(error)}") from error
         log.debug("rewritten graph:\n%s", module.graph)
         return module, facts
+
+
+def _without_hollows(inputs: Sequence[Any]) -> list[Any]:
+    """For Inductor, which may ask where its examples lie."""
+    return [as_fake([each])[0] if is_matrix_weight(each) and is_hollow(each) else each for each in inputs]
+
+
+def _on_hollow_inputs(function: Callable[..., Any], facts: Facts) -> Callable[..., Any]:
+    function = with_split_caches(function, facts.sharding) if facts.sharding else function
+    return lambda *inputs: function(*facts.taken(inputs))
 
 
 def _without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -262,7 +312,7 @@ def _without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _unless_newly_aliased(
-    fused: Callable[..., Any], graph: fx.GraphModule, inputs: Sequence[Any]
+    fused: Callable[..., Any], unfused: Callable[..., Any], inputs: Sequence[Any]
 ) -> Callable[..., Any]:
     """Reads were moved past writes to other inputs. Dynamo does not guard that these stay other memory."""
     places = [place for place, each in enumerate(inputs) if type(each) is Tensor]
@@ -272,4 +322,4 @@ def _unless_newly_aliased(
         return [firsts.setdefault(storage_key(inputs[place]), place) for place in places]
 
     traced = sharing(inputs)
-    return lambda *inputs: (fused if sharing(inputs) == traced else graph)(*inputs)
+    return lambda *inputs: (fused if sharing(inputs) == traced else unfused)(*inputs)

@@ -60,7 +60,7 @@ class Budget:
 
 
 def offer(replays: "Replays", source: fx.GraphModule, tables: HostTables | None) -> None:
-    """For replays that take the inputs of Dynamo's graph `source`, and then the `tables`."""
+    """For replays that take the inputs of Dynamo's graph `source`, any scales, and last the `tables`."""
     places, count = replays.brought, len(source.graph.find_nodes(op="placeholder"))
     own = [place for place in places if place < count]
     if not (read := input_reader(source, own)):
@@ -71,7 +71,7 @@ def offer(replays: "Replays", source: fx.GraphModule, tables: HostTables | None)
     def with_tables(variables: dict[str, Any]) -> list[Any]:
         assert weak_tables
         given = dict(zip(own, read(variables), strict=True))
-        given.update(enumerate(weak_tables.kept(given), count))
+        given.update(zip(places[::-1], weak_tables.kept(given)[::-1], strict=False))
         return [given[place] for place in places]
 
     bring = with_tables if tables else read

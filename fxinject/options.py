@@ -6,6 +6,8 @@ from typing import Any
 
 from torch.distributed.device_mesh import DeviceMesh
 
+from .triton_kernels.widen import FORMATS
+
 RULES = ("attention", "mask", "norm", "mlp", "linear", "rotary", "experts", "routing")
 _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
@@ -22,6 +24,8 @@ class Options:
     """Shards the model over the default process group, or over a mesh with one dimension."""
     replay: bool = True
     """Whether small calls outside `generate` are replayed from CUDA graphs."""
+    weights: str | None = None
+    """The format, out of `FORMATS`, that replaces the model's matrices. See docs/narrow-weights.md."""
 
     def __post_init__(self) -> None:
         names: Any = [self.disable] if isinstance(self.disable, str) else self.disable
@@ -34,6 +38,12 @@ class Options:
             raise ValueError(f"fxinject: option 'inductor' takes True, False or None; got {self.inductor!r}")
         if not isinstance(self.replay, bool):
             raise ValueError(f"fxinject: option 'replay' takes True or False; got {self.replay!r}")
+        if self.weights is not None:
+            if not isinstance(self.weights, str) or self.weights.lower() not in FORMATS:
+                raise ValueError(
+                    f"fxinject: option 'weights' takes {_listed(FORMATS)} or None; got {self.weights!r}"
+                )
+            object.__setattr__(self, "weights", self.weights.lower())
         ranks = self.tensor_parallel
         if not (isinstance(ranks, bool) or (isinstance(ranks, DeviceMesh) and ranks.ndim == 1)):
             raise ValueError(

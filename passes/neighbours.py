@@ -13,6 +13,7 @@ from ..triton_kernels.linear import MOST_WEIGHTS, linear
 from ..triton_kernels.norm import norm
 from ..triton_kernels.rotary import rotary
 from .builder import Builder, replace
+from .codes import layout_of
 from .nodes import (
     CAT,
     MATMUL,
@@ -108,7 +109,8 @@ def merge_siblings(graph: Graph) -> None:
     families = defaultdict(list)
     for node in calls_of(graph, linear):
         if not (given := arguments(node))["epilogue"]:
-            families[given["x"], given["dtype"]].append(node)
+            narrow = [*map(layout_of, given["weights"], given["scales"])]
+            families[given["x"], given["dtype"], *narrow].append(node)
     for family in families.values():
         for start in range(0, len(family) - 1, MOST_WEIGHTS):
             first, *others = family[start : start + MOST_WEIGHTS]
@@ -121,8 +123,9 @@ def _merge(siblings: list[Node]) -> None:
     b = Builder(siblings[0])
     weights = [arguments(node)["weights"][0] for node in siblings]
     biases = [(arguments(node)["biases"] or [None])[0] for node in siblings]
-    (merged,) = _rebuilt(b, siblings[0], weights=weights, biases=biases if any(biases) else [])
-    edges = list(accumulate((shape(weight)[0] for weight in weights), initial=0))
+    scales = [each for node in siblings for each in arguments(node)["scales"]]
+    (merged,) = _rebuilt(b, siblings[0], weights=weights, biases=biases if any(biases) else [], scales=scales)
+    edges = list(accumulate((shape(each)[-2] for each in scales or weights), initial=0))
     sections = [b.slice(merged, 1, start, stop) for start, stop in pairwise(edges)]
     for node, section in zip(siblings, sections, strict=True):
         replace(main_result(node), section)

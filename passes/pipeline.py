@@ -9,14 +9,27 @@ from torch.fx import Graph, GraphModule, Node
 
 from ..report import Miss, Report
 from ..torch_internals import is_erased
-from . import attention, experts, experts_dense, linear, masks, neighbours, norm, rotary, routing, unread_rows
+from ..triton_kernels.widen import widen
+from . import (
+    attention,
+    codes,
+    experts,
+    experts_dense,
+    linear,
+    masks,
+    neighbours,
+    norm,
+    rotary,
+    routing,
+    unread_rows,
+)
 from .canonical import canonicalise
 from .cleanup import clean_up
 from .layout import release_results, remember_layouts, restore_layouts
 from .mutation import pin_what_must_stay
-from .nodes import NearMiss
+from .nodes import NearMiss, calls_of
 from .private_writes import remove_private_writes
-from .sharding import Sharding
+from .sharding import Note, Sharding
 from .sizes import compute_sizes, inline_sizes
 
 
@@ -27,6 +40,7 @@ def rewrite(
     grow_caches: bool,
     finish: Callable[[Graph], None] | None = None,
     sharding: Sharding | None = None,
+    narrow: Callable[[Graph, Note], None] | None = None,
 ) -> None:
     """Rewrites a captured graph in place, with `finish` as the last pass. Needs the graph's fake mode."""
     graph = module.graph
@@ -69,6 +83,11 @@ def rewrite(
     apply("linear", linear.anchors(graph), linear.fuse)
     apply("mlp", linear.unfused_activations(graph), linear.explain_unfused)
     apply("linear", unread_rows.anchors(graph), unread_rows.fuse)
+
+    if narrow:  # Each product's weights are known by now, and siblings have yet to merge by their formats.
+        narrow(graph, functools.partial(note, "weights"))
+    report.fused += Counter(weights=len(calls_of(graph, widen)))
+    codes.fold(graph)
 
     report.fused += Counter(cache=neighbours.fold_caches(graph, grow_caches))
     neighbours.fold_rotaries(graph)

@@ -5,6 +5,7 @@ from torch.fx import Graph, Node
 
 from ..torch_internals import arguments
 from ..triton_kernels.linear import linear
+from ..triton_kernels.widen import widen
 from .mutation import outside_storages, storages
 from .nodes import (
     FULL,
@@ -78,7 +79,8 @@ def has_stable_weights(graph: Graph) -> bool:
         return is_input(source(each)) if calls(each, *VIEWS) else each.op == "placeholder"
 
     linears = map(arguments, calls_of(graph, linear))
-    early = (
-        each for given in linears for name in ("weights", "biases", "norm_operands") for each in given[name]
-    )
-    return all(map(is_input, filter(None, early)))
+    names = ("weights", "scales", "biases", "norm_operands")
+    early = (each for given in linears for name in names for each in given[name])
+    # Experts and routers also ask early for weights, which such a call may just have made.
+    widens_a_matrix = any(arguments(node)["rows"] is None for node in calls_of(graph, widen))
+    return all(map(is_input, filter(None, early))) and not widens_a_matrix

@@ -25,6 +25,7 @@ from .nodes import (
     constant,
     dtype,
     inputs,
+    is_fused,
     is_tensor,
     is_widening,
     packet,
@@ -53,6 +54,18 @@ def _top(node: Any, place: int) -> Node | None:
 def anchors(graph: Graph) -> list[Node]:
     given = dict.fromkeys(unreshaped(inputs(node)[1]) for node in calls_in(graph))
     return [ids for ids in given if _top(ids, 1) and rank(ids) == 2]
+
+
+def routers(graph: Graph) -> set[Node]:
+    """The nodes that choose experts, back to the nearest linears."""
+    found = set()
+    pending = [inputs(node)[1] for node in calls_in(graph)]
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += node.all_input_nodes if not calls(node, LINEAR) and not is_fused(node) else ()
+            pending += [source(node)] if calls(node, routing) and not inputs(node)[1] else ()
+    return found
 
 
 def _is_along_rows(node: Node, axes: Any) -> bool:

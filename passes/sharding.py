@@ -15,7 +15,6 @@ from torch.fx import Graph, Node, map_arg
 from ..torch_internals import arguments
 from ..triton_kernels.cache import growing_strides
 from ..triton_kernels.experts import experts
-from ..triton_kernels.routing import routing
 from . import splits
 from .builder import Builder
 from .cleanup import clean_up
@@ -34,7 +33,6 @@ from .nodes import (
     consumers,
     dtype,
     inputs,
-    is_fused,
     is_pinned,
     rank,
     same,
@@ -42,6 +40,7 @@ from .nodes import (
     source,
     value,
 )
+from .routing import routers
 from .split_plan import EMBEDDING, Planner, input_behind
 from .split_rules import (
     SUMS,
@@ -96,11 +95,11 @@ class Sharding:
     def _choose(self, graph: Graph, placeholders: list[Node], note: Note) -> None:
         planner = Planner(graph, self.ranks)
         plan = planner.plan() if None in self.inputs else {}
-        routers = _routers(graph)
+        choosing = routers(graph)
         for place, node in enumerate(placeholders):
             if self.inputs[place] is None:
                 self.inputs[place] = {} if is_pinned(node) else splits.normal(plan.get(node, {}), shape(node))
-                if not self.inputs[place] and rank(node) > 1 and (reader := _reader(node, routers)):
+                if not self.inputs[place] and rank(node) > 1 and (reader := _reader(node, choosing)):
                     note(reader, f"a weight stays whole on every rank: {planner.reason_against(reader)}")
 
     def held_like(self, whole: Tensor, split: Split) -> Tensor:
@@ -111,26 +110,14 @@ class Sharding:
         return whole.new_empty(sizes)
 
 
-def _routers(graph: Graph) -> set[Node]:
-    """The nodes that choose experts, back to the nearest linears."""
-    found = set()
-    pending = [inputs(node)[1] for node in graph.find_nodes(op="call_function", target=experts)]
-    while pending:
-        if (node := pending.pop()) not in found:
-            found.add(node)
-            pending += node.all_input_nodes if not calls(node, LINEAR) and not is_fused(node) else ()
-            pending += [source(node)] if calls(node, routing) and not inputs(node)[1] else ()
-    return found
-
-
-def _reader(weight: Node, routers: set[Node]) -> Node | None:
+def _reader(weight: Node, choosing: set[Node]) -> Node | None:
     """What multiplies by a weight. Tables, gains, routers and single rows that stay whole are no news."""
     pending = list(weight.users)
     while pending:
         node = pending.pop()
         if input_behind(node) is weight:
             pending += node.users
-        elif node in routers or (calls(node, LINEAR) and same(shape(node)[-1], 1)):
+        elif node in choosing or (calls(node, LINEAR) and same(shape(node)[-1], 1)):
             continue
         elif calls(node, LINEAR) or (
             rank(weight) > 2 and node.op == "call_function" and not is_elementwise(node)

@@ -13,19 +13,19 @@ import torch
 from torch import SymInt, fx
 
 from ..capture import CannotCapture
-from ..compiler import Compiler
+from ..compiler import Compiler, Facts
 from ..frames import with_own_frame
-from ..parallel.graphs import parts_of
-from ..passes.sharding import Sharding
 from ..passes.sizes import size_text
 from ..passes.stepping import Part, Stepping
 from ..report import Miss, Report, first_line
 from ..search import Unsupported
+from ..subclasses import OnPlainParts, plain_parts
 from ..torch_internals import (
     DynamoFailure,
     as_function,
     conditions_on,
     hook_identities,
+    is_weight,
     python_side_effects,
     size_carrier,
 )
@@ -49,13 +49,17 @@ class Program:
     bounds: Callable[[dict[str, int]], bool]
     others: Callable[[dict[str, int]], bool] | None
     """What the trace assumed about the length and the source: linear inequalities, and all else."""
-    sharding: Sharding | None
-    has_stable_weights: bool
+    facts: Facts
     failed_recordings: int = 0
 
     @property
     def team(self) -> Team | None:
-        return TEAMS[self.sharding.team] if self.sharding else None
+        return TEAMS[self.facts.sharding.team] if self.facts.sharding else None
+
+
+def _opened_for(run: Callable[..., Any], inputs: Sequence[Any]) -> Sequence[Any]:
+    """A recording is lent for its inputs' addresses, and a wrapper's says nothing about its parts'."""
+    return plain_parts(inputs) if isinstance(run, OnPlainParts) else inputs
 
 
 class Step(NamedTuple):
@@ -135,7 +139,7 @@ class _StepCompiler(Compiler):
                     f"it changes a Python object, as a hook might: {changed} {attribute}".strip()
                 )
         run, facts = self.fuse(graph, inputs, Stepping(self.parts, self.beams))
-        stepping = facts.stepping
+        stepping, inputs = facts.stepping, _opened_for(run, inputs)
         assert stepping
         sizes = {place: each for place, each in enumerate(inputs) if isinstance(each, SymInt)}
         symbols = {place: size_text(each) for place, each in sizes.items()}
@@ -148,12 +152,11 @@ class _StepCompiler(Compiler):
         others = [each for each in conditions if each not in bounds]
         self.tally.add(Report(facts.report.fused + Counter(loop=1), facts.report.missed))
         checks = as_function(bounds), as_function(others) if others else None
-        weight_bytes = sum(each.nbytes for each in inputs if isinstance(each, torch.nn.Parameter))
         # The same on all ranks, since it decides how many steps are queued.
-        weight_bytes //= self.team.size if self.team else 1
-        return Program(
-            run, stepping, weight_bytes, symbols, *checks, facts.sharding, facts.has_stable_weights
-        )
+        held = inputs if self.team else facts.examples(inputs)
+        weights = filter(is_weight, held)
+        weight_bytes = sum(each.nbytes for each in weights) // (self.team.size if self.team else 1)
+        return Program(run, stepping, weight_bytes, symbols, *checks, facts)
 
 
 class Programs:
@@ -201,4 +204,4 @@ class Programs:
             self._failures[kind, hook_identities(self._model)] = outcome
         if isinstance(outcome, str):
             raise Unsupported(outcome)
-        return Step(outcome, parts_of(outcome.sharding, inputs) if outcome.sharding else inputs)
+        return Step(outcome, outcome.facts.taken(_opened_for(outcome.run, inputs)))

@@ -11,7 +11,6 @@ from ..cuda_graphs import record
 from ..passes.stepping import CACHES, PLACE_WIDTH, Role
 from ..report import first_line
 from ..search import Kind, make_search
-from ..subclasses import OnPlainParts, plain_parts
 from ..torch_internals import autocast_disabled, profiler_range
 from ..triton_kernels.chaining import chained_launches
 from ..triton_kernels.fallback import kernels_only
@@ -53,20 +52,17 @@ class Recording:
         self._program, self._can_record = step.program, state.device.type == "cuda"
         self._can_record &= step.program.failed_recordings < _MOST_FAILURES
         self._graph: torch.cuda.CUDAGraph | None = None
-        self._is_new_call = True
-        self._addresses: list[int] = []
         self._pool_keeper: torch.cuda.CUDAGraph | None = None
         """Never replayed. It keeps the graphs' memory pool from one call to the next."""
 
     def load(self, parts: dict[int, Tensor], source_length: int) -> None:
-        self._is_new_call = True
         for place, buffer in self.parts.items():
             buffer[tuple(map(slice, parts[place].shape))] = parts[place]
         if source_length:
             self.source_length.fill_(source_length)
 
     def _work(self, inputs: list[Any]) -> None:
-        with chained_launches(self._program.has_stable_weights), autocast_disabled(), kernels_only():
+        with chained_launches(self._program.facts.has_stable_weights), autocast_disabled(), kernels_only():
             (logits,) = self._program.run(*inputs, *self._own_inputs)
             if self.logits is not None:
                 self.logits.copy_(logits)
@@ -81,17 +77,8 @@ class Recording:
             team.at_end_of_call.callback(setattr, self, "_graph", None)
             self._pool_keeper = self._pool_keeper or record(self.source_length.zero_, device)
 
-    def _follow_wrapped_weights(self, inputs: list[Any]) -> None:
-        """It was lent for its inputs' addresses, and a wrapper's says nothing about those of its parts."""
-        addresses = [each.data_ptr() for each in plain_parts(inputs) if isinstance(each, Tensor)]
-        if addresses != self._addresses:
-            self._graph, self._addresses = None, addresses
-
     def advance(self, inputs: list[Any]) -> None:
         """Queues one step. `inputs` must be those that the recording was lent for."""
-        if self._is_new_call and isinstance(self._program.run, OnPlainParts):
-            self._follow_wrapped_weights(inputs)
-        self._is_new_call = False
         self.search.prepare()
         with profiler_range("fxinject::decode_step"):
             self._graph.replay() if self._graph else self._work(inputs)

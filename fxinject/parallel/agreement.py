@@ -12,10 +12,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..hollow import is_hollow
 from ..torch_internals import hook_identities
 from ..transformers_internals import layers_of
 from ..triton_kernels.team import Team
-from .shards import is_hollow, origin_of
+from .shards import origin_of
 
 _DIGEST_BYTES = 32
 _TEXT_BYTES = 2**14

@@ -1,6 +1,6 @@
 """Runs a sharded graph on the hollow tensors that Dynamo passes and expects back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,20 +19,19 @@ def sharding_for(team: Team, inputs: Sequence[Any], stepping: Stepping | None) -
     return Sharding(team.name, team.rank, team.size, [*map(split_of, inputs), *state])
 
 
-def parts_of(sharding: Sharding, inputs: Sequence[Any]) -> list[Any]:
-    """A weight is split when a graph first takes it."""
+def parts_of(sharding: Sharding, inputs: Sequence[Any]) -> Iterator[Any]:
+    """A weight is split when a graph first takes it. One by one, so that each can become narrow at once."""
     team = TEAMS[sharding.team]
-    return [
+    return (
         taken(each, split or {}, team) if isinstance(each, _IN_PARTS) else each
         for each, split in zip(inputs, sharding.inputs, strict=False)
-    ]
+    )
 
 
 def example_parts(sharding: Sharding, inputs: Sequence[Any]) -> list[Any]:
     """For Inductor, which would make a real part's sizes symbolic. It needs the graph's fake mode."""
-    wholes = as_fake(inputs)
-    triples = zip(wholes, parts_of(sharding, inputs), sharding.inputs, strict=False)
-    return [sharding.held_like(whole, split) if split else part for whole, part, split in triples]
+    triples = zip(inputs, as_fake(inputs), sharding.inputs, strict=False)
+    return [sharding.held_like(whole, split) if split else given for given, whole, split in triples]
 
 
 def keep_whole(team: Team, inputs: Sequence[Any]) -> None:
@@ -42,11 +41,11 @@ def keep_whole(team: Team, inputs: Sequence[Any]) -> None:
             taken(each, {}, team)
 
 
-def on_parts(function: Callable[..., Any], sharding: Sharding) -> Callable[..., Any]:
+def with_split_caches(function: Callable[..., Any], sharding: Sharding) -> Callable[..., Any]:
     team = TEAMS[sharding.team]
 
     def call(*inputs: Any) -> Any:
-        results = list(function(*parts_of(sharding, inputs)))
+        results = list(function(*inputs))
         for place, heads in sharding.caches.items():
             results[place] = as_cache(results[place], heads, team, team.calls)
         return results

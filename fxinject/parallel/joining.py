@@ -7,10 +7,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..torch_internals import group_timeout, intercept_conversion
+from ..hollow import is_hollow
+from ..hollow_models import compile_when_called_alone, guard, stacks_of
+from ..torch_internals import group_timeout
 from ..triton_kernels.team import TEAMS, Team
 from .agreement import require_process_group, require_same_weights
-from .shards import WEIGHT_ERROR, converted_later, is_hollow
+from .graphs import keep_whole
+from .shards import split_of
 
 
 def _group(setting: Any) -> Any:
@@ -34,29 +37,12 @@ def own_gpu() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
-def _require_whole(module: torch.nn.Module, *ignored: Any) -> None:
-    if any(map(is_hollow, module.parameters())):
-        raise RuntimeError(WEIGHT_ERROR)
+def _prepare(team: Team, layer: torch.nn.Module) -> bool:
+    keep_whole(team, list(filter(is_hollow, stacks_of(layer))))
+    return bool(stacks_of(layer))
 
 
-def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
-    _require_whole(model)  # transformers writes the configuration before it looks at the weights.
-    return type(model).save_pretrained(model, *args, **kwargs)
-
-
-def share_out(model: torch.nn.Module) -> None:
-    """From here on, a matrix moves only once this rank's part of it is known, and nothing saves a part."""
-    for module in model.modules():
-        if "_shared_out" not in vars(module):
-            vars(module)["_shared_out"] = True
-            module.register_state_dict_pre_hook(_require_whole)
-            module.register_load_state_dict_pre_hook(_require_whole)
-            if hasattr(type(module), "save_pretrained"):
-                vars(module)["save_pretrained"] = functools.partial(_save_pretrained, module)
-    intercept_conversion(model, converted_later)
-
-
-def place(model: torch.nn.Module, setting: Any) -> None:
+def place(model: torch.nn.Module, setting: Any, backend: Any) -> None:
     """Moves a model that is on the CPU to the ranks' GPUs, if that is where they communicate."""
     group = _group(setting)
     tensors = list(itertools.chain(model.parameters(), model.buffers()))
@@ -67,7 +53,8 @@ def place(model: torch.nn.Module, setting: Any) -> None:
         )
     if team := team_for(setting):
         require_same_weights(team, model)
-        share_out(model)
+        guard(model, lambda weight: split_of(weight) is None)
+        compile_when_called_alone(model, backend, team.lock, functools.partial(_prepare, team))
     on_gpus = "nccl" in dist.get_backend_config(group) if setting is True else setting.device_type == "cuda"
     if on_gpus and tensors and tensors[0].is_cpu:
         model.to(own_gpu())

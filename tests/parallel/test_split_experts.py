@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from fxinject.parallel.shards import is_hollow, part_of
+from fxinject.hollow import is_hollow
+from fxinject.parallel.shards import part_of
 from tests.models import build, padded_batch
 from tests.parallel.checks import assert_generates_as_one_process
 from tests.parallel.ranks import sharded

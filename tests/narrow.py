@@ -1,0 +1,50 @@
+"""What the tests of narrow weights share."""
+
+import contextlib
+import copy
+from collections import Counter
+from unittest import mock
+
+import torch
+
+from fxinject import compiler
+from fxinject.hollow import held_by
+from fxinject.narrow_weights import Narrow
+from fxinject.passes.codes import products, weights_of
+from fxinject.quantising import narrowed
+from fxinject.torch_internals import arguments
+from fxinject.triton_kernels.widen import widened
+
+
+def form_of(weight):
+    return (narrow := held_by(weight, Narrow)) and narrow.form
+
+
+def rounded(weight, form):
+    matrix = form.oriented(weight.detach())
+    return form.oriented(widened(*narrowed(matrix, form.kind), matrix.shape[-1], matrix.dtype))
+
+
+def oracle(original, model):
+    """A copy of `original` with the values that the narrow weights of its twin `model` stand for."""
+    twin = copy.deepcopy(original)
+    with torch.no_grad():
+        for own, weight in zip(twin.parameters(), model.parameters(), strict=True):
+            if form := form_of(weight):
+                own.copy_(rounded(own, form))
+    return twin
+
+
+@contextlib.contextmanager
+def weights_read():
+    """Counts the weights that fused products take, as "narrow" or "whole", in the block's new graphs."""
+    counts, stock = Counter(), compiler.has_stable_weights
+
+    def spy(graph):
+        for product in products(graph):
+            counts["narrow" if arguments(product)["scales"] else "whole"] += len(weights_of(product))
+        counts["unstable"] += not stock(graph)
+        return stock(graph)
+
+    with mock.patch.object(compiler, "has_stable_weights", spy):
+        yield counts
