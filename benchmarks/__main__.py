@@ -45,6 +45,9 @@ def _options() -> argparse.Namespace:
     add("--formats", nargs="+", choices=formats, default=formats, help="of the weights")
     add("--workloads", nargs="+", choices=narrow.PARTS, default=narrow.PARTS, help="of the narrow case")
     add("--memory", type=float, default=math.inf, help="GB that the narrow case may add to the model's")
+    add("--trained", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="whose perplexity is measured")
+    add("--text", metavar="FILE", help="for perplexity; by default Python's pydoc topics")
+    add("--windows", type=_positive, help="of the text, each of --prompt or 512 tokens; 16 unless --tiny")
     add("--batch", type=_positive, help="1 for generate(); for plain calls, the most")
     add("--prompt", type=_positive, help="128 for generate() unless --tiny; for plain calls, the most")
     add("--tokens", type=_positive, help="128 unless --tiny")
@@ -61,6 +64,7 @@ def _options() -> argparse.Namespace:
     options = parser.parse_args()
     options.tokens = options.tokens or (8 if options.tiny else 128)
     options.batches = options.batches or (12 if options.tiny else 500)
+    options.windows = options.windows or (2 if options.tiny else 16)
     return options
 
 

@@ -17,6 +17,7 @@ from .forward.rounds import run_round
 from .kernels import cases as kernels
 from .kernels.rounds import run_kernels
 from .models import DEVICE, build
+from .narrow.perplexity import perplexity
 from .narrow.report import report as narrow_report
 from .narrow.rounds import Round as NarrowRound
 from .ranks import one_rank, shares
@@ -28,7 +29,8 @@ from .startup import Startup
 
 
 def _show(lines: Iterable[str]) -> None:
-    print(*lines, sep="\n", flush=True)
+    for line in lines:
+        print(line, flush=True)
 
 
 def _built(names: Iterable[str], options: Namespace) -> Iterator[dict[str, Any]]:
@@ -89,7 +91,7 @@ def _narrow(options: Namespace, base: Workload, machine: Machine) -> bool:
 
 def run(options: Namespace, startup: Startup | None, lock: Path) -> bool:
     cases, dtype = set(options.cases), getattr(torch, options.dtype)
-    if DEVICE != "cuda" and not options.tiny and (needy := cases - {"shares", *forward.CASES}):
+    if DEVICE != "cuda" and not options.tiny and (needy := cases - {"shares", "perplexity", *forward.CASES}):
         sys.exit(f"A CUDA GPU or --tiny is needed for: {', '.join(sorted(needy))}")
     prepare_process()
     ceilings, card = measure_ceilings(dtype), f"CPU, {torch.get_num_threads()} threads"
@@ -101,7 +103,7 @@ def run(options: Namespace, startup: Startup | None, lock: Path) -> bool:
     print(f"{card}; {versions}; {options.dtype}", flush=True)
 
     base = Workload(options.batch or 1, options.prompt or (8 if options.tiny else 128), options.tokens)
-    has_workers = cases - {"shares", "shard", "scaling", "startup"}
+    has_workers = cases - {"shares", "shard", "scaling", "startup", "perplexity"}
     method = start_method(torch.zeros(1, device=DEVICE)) if has_workers else ""
     machine = Machine(method, str(lock), options.patience)
     is_good = _generate(options, base, machine, reading) & _forward(options, machine)
@@ -109,6 +111,8 @@ def run(options: Namespace, startup: Startup | None, lock: Path) -> bool:
         is_good &= run_kernels(chosen, machine, ceilings, options)
     if "narrow" in cases:
         is_good &= _narrow(options, base, machine)
+    if "perplexity" in cases:
+        _show(perplexity(options))
     if "shares" in cases:
         _show(shares(dtype, options.tiny))
     for case in sorted(cases & {"shard", "scaling"}):

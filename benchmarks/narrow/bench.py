@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from fxinject.passes.narrowing import Form
 from fxinject.subclasses import plain_parts
 
 from .. import bench
 from ..calls import Contender, Sample, seconds
 from ..cases import OURS, Workload
 from .cases import WHOLE, Entry
+from .weights import narrows_of
 
 
 class Warm(NamedTuple):
@@ -22,7 +24,7 @@ class Warm(NamedTuple):
     """Of one call, while other workers compile."""
     resident_bytes: int
     """After the first call of the process."""
-    narrowed: list[str]
+    forms: dict[str, Form]
     sample: Sample
 
 
@@ -31,11 +33,6 @@ class Bench(bench.Bench):
         self._entry = entry
         storages = [each.untyped_storage() for each in plain_parts([*model.parameters(), *model.buffers()])]
         self._shared = {StorageWeakRef(each): each.nbytes() for each in storages}
-        self._weights = {
-            name: StorageWeakRef(each.untyped_storage())
-            for name, each in model.named_parameters()
-            if not entry.is_torchao
-        }
         return self.take(entry.contender, model)
 
     @functools.cached_property
@@ -66,8 +63,10 @@ class Bench(bench.Bench):
                 rough_ms = 1e3 * seconds(call) / workload.tokens
         finally:
             torch.cuda.empty_cache()
-        narrowed = [name for name, storage in self._weights.items() if storage.expired()]
-        return Warm(first_call, rough_ms, resident, narrowed, sample)
+        narrows = {} if self._entry.is_torchao else narrows_of(self._model)
+        return Warm(
+            first_call, rough_ms, resident, {name: each.form for name, each in narrows.items()}, sample
+        )
 
     def time(self, workload: Workload, repeats: int) -> float:
         try:

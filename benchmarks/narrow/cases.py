@@ -8,6 +8,7 @@ from ..cases import OURS, Workload
 
 CASES = {
     "narrow": "generate() on narrow weights, beside whole ones and torchao's; Llama 8B unless --models",
+    "perplexity": "what each format costs a trained model, beside torchao's; needs no GPU",
 }
 WHOLE = "whole"
 BITS = {"int8": 8, "fp8": 8, "int4": 4, "lossless": 12}

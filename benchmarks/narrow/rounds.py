@@ -85,7 +85,7 @@ class Round:
         for entry in dict.fromkeys(trial.entry for trial in results):
             own = {trial: result for trial, result in results.items() if trial.entry == entry}
             try:
-                self._check(model_for(entry), entry, own)
+                self._check(model_for(entry), own)
             except Exception:
                 traceback.print_exc(-8)
 
@@ -109,11 +109,9 @@ class Round:
                 results[trial] = Result(warm[trial], wall_ms, self._rounding(trial.workload.prompt))
         return results
 
-    def _check(self, model: Any, entry: Entry, results: dict[Trial, Result]) -> None:
-        """Lossless weights must act as the original ones."""
-        names = {name for result in results.values() for name in result.warm.narrowed}
-        is_rounded = names and entry.kind != "lossless"
-        eager = Contender("eager", rounded(model, entry.kind, names) if is_rounded else model)
+    def _check(self, model: Any, results: dict[Trial, Result]) -> None:
+        forms = {name: form for result in results.values() for name, form in result.warm.forms.items()}
+        eager = Contender("eager", rounded(model, forms) if forms else model)
         for trial, result in results.items():
             result.logit_error = eager.error_of(result.warm.sample)
             errors = f"logit error {result.logit_error:.3f}, eager's {result.rounding:.3f}"

@@ -1,0 +1,94 @@
+"""Chooses scales, and rounds weights to them. Each search is for the least squared error, and needs no data.
+
+Weights lie along the last axis. One that is not finite gives its row or group a scale that is not.
+"""
+
+import itertools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+# The codes that a row's extreme may get. Those of fp8 span an octave, after which its errors repeat.
+_EXTREMES = {
+    torch.int8: (128, 127.49, 126, 125),
+    torch.float8_e4m3fn: (448, 416, 384, 352, 320, 288, 256, 240),
+}
+# How many of its 15 steps int4 may cut from each end of a group's range.
+_CUTS = (0.0, 0.4, 0.8)
+_REFITS = 2
+
+
+def _least(candidates: Iterator[tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
+    """Each candidate starts with its errors. The first wins ties, and wherever its error is NaN."""
+    best = next(candidates)
+    for other in candidates:
+        is_better = other[0] < best[0]
+        best = tuple(torch.where(is_better, new, old) for new, old in zip(other, best, strict=True))
+    return best[1:]
+
+
+def to_bytes(rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Codes, and a float32 scale a row. The extreme gets a negative code, of which int8 has one more."""
+    tops = _EXTREMES[dtype]
+    low, high = (each.float() for each in rows.aminmax(dim=-1, keepdim=True))
+    size = torch.maximum(high, -low).clamp(min=tops[0] * torch.finfo(torch.float32).tiny)
+    unit = torch.where(high > -low, -size, size)
+    units = (rows / unit).nan_to_num_(0)
+
+    def codes(top: float | Tensor) -> Tensor:
+        exact = units * top
+        return (exact.round_().clamp_(max=127) if dtype == torch.int8 else exact).to(dtype)
+
+    def tried(top: float) -> tuple[Tensor, Tensor]:
+        error = codes(top).float().sub_(units, alpha=top).norm(dim=-1, keepdim=True) / top
+        return error, torch.full_like(error, top)
+
+    (top,) = _least(map(tried, tops))
+    return codes(top), unit / top
+
+
+def _fitted(steps: Tensor, scale: Tensor, zero: Tensor, mean: Tensor) -> tuple[Tensor, ...]:
+    """Rounds to a grid, and fits the line `steps = scale * (code - mean_code) + mean` by least squares.
+
+    Returns the mean squared error less the variance of `steps`, the scale, and the mean code.
+    """
+    codes = torch.addcmul(-zero / scale, steps, 1 / scale).round_().clamp_(-8, 7)
+    mean_code = codes.mean(-1, keepdim=True)
+    variance = codes.norm(dim=-1, keepdim=True).square() / codes.shape[-1] - mean_code.square()
+    covariance = codes.mul_(steps).mean(-1, keepdim=True) - mean_code * mean
+    # Where all codes are equal, any scale fits. One code apart from the rest gives about 1 / 128.
+    scale = torch.where(variance > 1e-3, covariance / variance, scale)
+    return -scale * covariance, scale, mean_code
+
+
+def _best_line(steps: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For groups from -7.5 to 7.5: the scale, the mean code and the mean."""
+    mean = steps.mean(-1, keepdim=True)
+
+    def tried(below: float, above: float) -> tuple[Tensor, ...]:
+        scale = 1 - (below + above) / 15
+        return _fitted(steps, mean.new_full((), scale), mean.new_full((), below - 7.5 + 8 * scale), mean)
+
+    scale, mean_code = _least(itertools.starmap(tried, itertools.product(_CUTS, _CUTS)))
+    for _ in range(_REFITS):
+        _, scale, mean_code = _fitted(steps, scale, mean - scale * mean_code, mean)
+    return scale, mean_code, mean
+
+
+def to_nibbles(groups: Tensor) -> tuple[Tensor, Tensor]:
+    """Codes from 0 to 15, and each group's scale and zero in the weights' dtype."""
+    dtype, limits = groups.dtype, torch.finfo(groups.dtype)
+    low, high = (each.float() / 2 for each in groups.aminmax(dim=-1, keepdim=True))  # Halves cannot overflow.
+    middle, step = high + low, (high - low) / 7.5
+    scale, mean_code, mean = _best_line(
+        (groups - middle).div_(step.clamp(min=torch.finfo(torch.float32).tiny))
+    )
+    # A subnormal scale is rounded up, or the grid could miss much of the range.
+    scale = (scale * step + limits.tiny * limits.eps / 2).to(dtype).float()
+    zero = (middle + mean * step).sub_(scale * mean_code).clamp_(limits.min, limits.max).to(dtype).float()
+    # No weight may widen to infinity.
+    least = ((limits.min - zero.clamp(max=0)) / scale).ceil_().clamp_(min=-8)
+    most = ((limits.max - zero.clamp(min=0)) / scale).floor_().clamp_(max=7)
+    codes = (groups - zero).div_(scale).round_().clamp_(least, most).nan_to_num_(0)
+    return codes.to(torch.int8).add_(8).view(torch.uint8), torch.cat([scale, zero], -1).to(dtype)
