@@ -38,14 +38,17 @@ def to_bytes(rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
     def codes(top: float | Tensor) -> Tensor:
         exact = units * top
-        return (exact.round_().clamp_(max=127) if dtype == torch.int8 else exact).to(dtype)
+        if dtype == torch.int8:
+            return exact.round_().clamp_(max=127)
+        # To three bits of mantissa. A CPU's casts to fp8 and back would take most of the search's time.
+        return exact.view(torch.int32).add_(1 << 19).bitwise_and_(-1 << 20).view(torch.float32)
 
     def tried(top: float) -> tuple[Tensor, Tensor]:
-        error = codes(top).float().sub_(units, alpha=top).norm(dim=-1, keepdim=True) / top
+        error = codes(top).sub_(units, alpha=top).norm(dim=-1, keepdim=True) / top
         return error, torch.full_like(error, top)
 
     (top,) = _least(map(tried, tops))
-    return codes(top), unit / top
+    return codes(top).to(dtype), unit / top
 
 
 def _fitted(steps: Tensor, scale: Tensor, zero: Tensor, mean: Tensor) -> tuple[Tensor, ...]:
