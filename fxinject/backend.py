@@ -18,13 +18,14 @@ from .head_start import compile_with_head_start
 from .hollow_models import release
 from .memory import raise_if_out_of_memory
 from .module import CompiledModule, take_over_generate
-from .narrow_weights import prepare_model, require_format
+from .narrow_weights import enter_compiled_call, prepare_model, require_format
 from .options import parse_options
 from .parallel.agreement import in_step
 from .parallel.joining import place
 from .parallel.shards import part_of
 from .progress import stage
 from .report import Report, combined, record
+from .tally import Tally
 from .torch_internals import (
     CompileCall,
     DynamoFailure,
@@ -103,7 +104,7 @@ def _prepare(model: torch.nn.Module, compiler: Compiler) -> None:
     require_format(model, options.weights, part_of)
     if options.weights and not compiler.team:  # A single layer leaves nothing for Inductor or a replay.
         for_layers = dataclasses.replace(options, inductor=False, replay=False)
-        prepare_model(model, dataclasses.replace(compiler, options=for_layers))
+        prepare_model(model, dataclasses.replace(compiler, options=for_layers, tally=Tally(warns=False)))
     elif not compiler.team:
         release(model)
     if options.tensor_parallel is not False:
@@ -119,6 +120,8 @@ def _on_compile(call: CompileCall, target: Any, stock: Callable[[Any], Any]) -> 
         return stock(target)
     around_compiling = functools.partial(_compile_frame, compiler, call.flags["fullgraph"])
     call.adopt(compiler, around_compiling, compiler.tally.after_call)
+    if compiler.options.weights:
+        call.around_each_call(enter_compiled_call)
     if isinstance(target, OptimizedModule):  # Compiled before, as when a notebook cell runs again.
         target = original_module(target)
     with unaffected_by_other_threads_traces():

@@ -38,8 +38,7 @@ def held_by(tensor: Tensor, kind: type[_Kind]) -> _Kind | None:
 
 
 def is_hollow(tensor: Tensor) -> bool:
-    has_storage = tensor.layout == torch.strided and not torch.nn.parameter.is_lazy(tensor)
-    return has_storage and hasattr(tensor.untyped_storage(), "held")
+    return tensor.layout == torch.strided and hasattr(tensor.untyped_storage(), "held")
 
 
 def hollow(held: Held, shape: Sequence[int], strides: Sequence[int], like: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Parameter
 
 from .frames import with_own_frame
 from .hollow import Held, Waiting, converted, held_by, is_hollow, is_matrix_weight, is_stack, stop_waiting
@@ -19,7 +19,7 @@ _MAY_WAIT = weakref.WeakKeyDictionary[Module, Callable[[Tensor], bool]]()
 
 
 def hollows_of(model: Module) -> list[Tensor]:
-    return list(filter(is_hollow, model.parameters()))
+    return [each for each in model.parameters() if type(each) is Parameter and is_hollow(each)]
 
 
 def _require_whole(module: Module, *ignored: Any) -> None:
@@ -37,7 +37,7 @@ def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _converted(model: Module, convert: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
-    if not (is_hollow(tensor) or is_matrix_weight(tensor)):
+    if type(tensor) is not Parameter or not (is_hollow(tensor) or is_matrix_weight(tensor)):
         return convert(tensor)
     like, held = convert(tensor.new_empty(0)), held_by(tensor, Held)
     if like.is_meta:

@@ -36,7 +36,10 @@ _REFUSED: dict[str, tuple[Any, str]] = {
     "mpu": (None, _GROUP),
     "ep_size": (1, "remove it and pass mp_size, which splits every expert over the ranks"),
     "moe": (False, "remove it, since experts are found in the graph, and mp_size splits each of them"),
-    "quant": (None, "remove it, and pass a 16-bit dtype"),
+    "quant": (
+        None,
+        "remove it, and pass dtype=torch.int8, or use torch.compile with options={'weights': 'int4'}",
+    ),
     "zero": (None, "remove it, and use more ranks if the model does not fit"),
 }
 """Each with the value that asks for nothing, and what to do instead."""
@@ -45,6 +48,7 @@ _DTYPES = {
     **dict.fromkeys(("fp16", "float16", "half"), torch.float16),
     **dict.fromkeys(("bf16", "bfloat16", "bfloat"), torch.bfloat16),
     **dict.fromkeys(("fp32", "float32", "float"), torch.float32),
+    "int8": torch.int8,
 }
 
 
@@ -72,9 +76,15 @@ def _dtype(given: Any) -> torch.dtype | None:
     name = str(given).lower().removeprefix("torch.")
     if given is not None and name not in _DTYPES:
         raise ValueError(
-            f"fxinject: init_inference cannot honour dtype {given!r}; pass float16, bfloat16 or float32"
+            f"fxinject: init_inference cannot honour dtype {given!r}; pass float16, bfloat16, float32 or int8"
         )
     return _DTYPES.get(name)
+
+
+def _dtype_beside_int8(model: torch.nn.Module, device: torch.device) -> torch.dtype | None:
+    """DeepSpeed's activations are float16. A model that has 16 bits keeps its own, and so does a CPU's."""
+    is_half = any(each.dtype in (torch.float16, torch.bfloat16) for each in model.parameters())
+    return torch.float16 if device.type == "cuda" and not is_half else None
 
 
 def _ranks(settings: dict[str, Any]) -> tuple[int, Any]:
@@ -116,7 +126,8 @@ def init_inference(model: torch.nn.Module, config: Any = None, **arguments: Any)
     settings = _settings(config, arguments)
     dtype, (size, group) = _dtype(settings.get("dtype")), _ranks(settings)
     device = own_gpu() if torch.cuda.is_available() else torch.device("cpu")
-    options: Any = Options(tensor_parallel=_joined(size, group, device))
+    weights, dtype = ("int8", _dtype_beside_int8(model, device)) if dtype == torch.int8 else (None, dtype)
+    options: Any = Options(tensor_parallel=_joined(size, group, device), weights=weights)
     model.compile(backend=compile_graph, options=options)
     engine = torch.compile(model.to(device, dtype), backend=compile_graph, options=options)
     vars(engine)["module"] = model

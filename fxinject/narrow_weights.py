@@ -4,7 +4,9 @@ Dynamo reuses a graph for any weights of the same shapes, and cannot tell whethe
 call brings its weights into the forms that its graph was compiled for.
 """
 
+import contextvars
 import dataclasses
+import functools
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
@@ -22,6 +24,7 @@ from .torch_internals import as_fake, writes_to
 from .triton_kernels.widen import widen
 
 _LOCK = threading.RLock()
+_IS_IN_CALL = contextvars.ContextVar("is_in_call", default=False)
 _READ_WHOLE = WeakIdKeyDictionary()
 """The weights that a graph takes whole, and that later graphs therefore leave so."""
 
@@ -77,8 +80,8 @@ def _narrow(weight: Tensor, form: Form) -> Narrow:
                 hollow_out(weight, narrow)
     if narrow.form != form:
         raise RuntimeError(
-            f"fxinject: a weight is held as {narrow.form}, but this graph was compiled for {form}. Load the"
-            " checkpoint again."
+            f"fxinject: a weight is held as {narrow.form.described()}, but this graph was compiled for"
+            f" {form.described()}. Load the checkpoint again."
         )
     return narrow
 
@@ -174,17 +177,22 @@ def require_format(model: Module, kind: str | None, part_of: Callable[[Tensor], 
             )
 
 
-def _may_wait(weight: Tensor) -> bool:
+def _may_become_narrow(weight: Tensor) -> bool:
     return min(weight.shape[-2:]) >= LEAST_SIDE and weight not in _READ_WHOLE
 
 
+def enter_compiled_call() -> Callable[[], None]:
+    return functools.partial(_IS_IN_CALL.reset, _IS_IN_CALL.set(True))
+
+
 def _prepare(layer: Module) -> bool:
-    for stack in hollow_models.stacks_of(layer):
-        stop_waiting(stack)
-    return False
+    """A call of the original model never makes a weight narrow. One that Dynamo has left to Python does."""
+    for weight in hollow_models.stacks_of(layer) if _IS_IN_CALL.get() else hollow_models.hollows_of(layer):
+        stop_waiting(weight)
+    return _IS_IN_CALL.get() and any(map(_may_become_narrow, filter(is_matrix_weight, layer.parameters())))
 
 
 def prepare_model(model: Module, backend: Any) -> None:
     """`backend` compiles the layers that are called alone."""
-    hollow_models.guard(model, _may_wait)
+    hollow_models.guard(model, _may_become_narrow)
     hollow_models.compile_when_called_alone(model, backend, threading.RLock(), _prepare)

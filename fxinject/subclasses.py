@@ -12,7 +12,15 @@ from typing import Any
 from torch import Tensor, fx
 from torch.nn import Parameter
 
-from .torch_internals import as_fake, as_plain_tensors, has_own_dispatch, wrapped_tensors, wrapper_maker
+from .torch_internals import (
+    as_fake,
+    as_plain_tensors,
+    count_as_weights,
+    has_own_dispatch,
+    is_weight,
+    wrapped_tensors,
+    wrapper_maker,
+)
 
 
 def is_plain_memory(each: Any) -> bool:
@@ -49,6 +57,7 @@ def opened(module: fx.GraphModule, inputs: Sequence[Any]) -> tuple[fx.GraphModul
     has_subclasses = wrappers or any(map(is_plain_memory, inputs))
     if not has_subclasses or not all(map(_has_fixed_shape, as_fake(wrappers))):
         return module, inputs
+    count_as_weights(plain_parts([*filter(is_weight, wrappers)]))
     graph = copy.deepcopy(module.graph)
     nodes = graph.find_nodes(op="placeholder")
     first_call = next(node for node in graph.nodes if node.op != "placeholder")

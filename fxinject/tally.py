@@ -11,11 +11,11 @@ log = logging.getLogger(__name__)
 class Tally:
     """The reports of one model's graphs. Some graphs have nothing to fuse; only all of them is news."""
 
-    def __init__(self) -> None:
+    def __init__(self, warns: bool = True) -> None:
         self.reports: list[Report] = []
         self.frames: set[int] = set()
         """The code objects that Dynamo has traced, by identity. Graph breaks make them several."""
-        self._settled = False
+        self._settled = not warns
 
     def add(self, report: Report) -> None:
         log.info("%s", report)

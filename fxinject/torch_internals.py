@@ -31,6 +31,7 @@ from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wr
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.reference import PythonReferenceAnalysis
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .memory import raise_if_out_of_memory
 
@@ -53,6 +54,7 @@ as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 _NO_ADDRESS = 256
 _WRAPPING = threading.RLock()
 _KEPT = threading.local()
+_WRAPPED_WEIGHTS = WeakIdKeyDictionary()
 
 # Cheap forms of what each launch does. Inductor's generated code uses the same ones.
 
@@ -74,7 +76,13 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 def is_weight(example: object) -> bool:
     """Whether Dynamo has found one of a graph's inputs among a module's parameters and buffers."""
-    return isinstance(example, torch.nn.Parameter) or hasattr(example, "_dynamo_static_input_type")
+    is_found = isinstance(example, torch.nn.Parameter) or hasattr(example, "_dynamo_static_input_type")
+    return is_found or (isinstance(example, Tensor) and example in _WRAPPED_WEIGHTS)
+
+
+def count_as_weights(parts: Sequence[Tensor]) -> None:
+    """For the tensors that a weight wraps, which Dynamo does not mark."""
+    _WRAPPED_WEIGHTS.update((each, True) for each in parts)
 
 
 def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
@@ -558,6 +566,10 @@ class CompileCall(NamedTuple):
     @property
     def flags(self) -> dict[str, Any]:
         return {"dynamic": self.wrapper.dynamic, "fullgraph": self.context.fullgraph}
+
+    def around_each_call(self, enter: Callable[[], Callable[[], None]]) -> None:
+        """`enter` returns what to do when the call ends."""
+        self.context.enter_exit_hooks.append(enter)
 
     def adopt(
         self, backend: Any, around_compiling: Callable[..., Any], after_each_call: Callable[[], None]

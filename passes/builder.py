@@ -116,6 +116,14 @@ class Builder:
         return self.reshape(self.expand(x, expanded), reshaped)
 
 
+def just_after(*nodes: Node) -> Builder:
+    """Builds as early as these nodes are all there."""
+    after = max(nodes).next
+    while after.op == "placeholder":
+        after = after.next
+    return Builder(after)
+
+
 def part_of_cat(x: Node, axis: int, *bounds: Any) -> Node | None:
     """The part that a slice takes out of a cat again."""
     if not calls(x, CAT) or inputs(x)[1] != axis % rank(x):

@@ -10,7 +10,7 @@ from ..torch_internals import arguments
 from ..triton_kernels.experts import experts
 from ..triton_kernels.linear import linear
 from ..triton_kernels.widen import TILE_ROWS, format_of, widen
-from .builder import Builder, replace
+from .builder import Builder, just_after, replace
 from .cleanup import erase_if_dead
 from .nodes import (
     CAST,
@@ -50,10 +50,10 @@ class View(NamedTuple):
 
 
 def view_of(node: Node) -> View | None:
-    if not all(isinstance(size, int) for size in shape(node)):
+    if rank(node) < 2 or not all(isinstance(size, int) for size in shape(node)):
         return None
     if not calls(node, CAST, PERMUTE, SLICE):
-        return View(node, False, *map(range, shape(node)[-2:]))
+        return View(node, False, range(shape(node)[-2]), range(shape(node)[-1]))
     if not (view := view_of(source(node))):
         return None
     if calls(node, CAST):
@@ -101,12 +101,9 @@ def _narrow_form(weight: Node) -> tuple[Node, Node, range] | None:
     return (codes, scales, view.rows) if view.suits(format_of(value(codes), value(scales))) else None
 
 
-def _rows(codes: Node, scales: Node, rows: range, axis: int) -> tuple[Node, Node]:
+def rows_of(codes: Node, scales: Node, rows: range, axis: int) -> tuple[Node, Node]:
     """They stand as early as views of whole weights do, so that siblings can merge."""
-    after = max(codes, scales).next
-    while after.op == "placeholder":
-        after = after.next
-    b, tile = Builder(after), TILE_ROWS if format_of(value(codes), value(scales)) == "int4" else 1
+    b, tile = just_after(codes, scales), TILE_ROWS if format_of(value(codes), value(scales)) == "int4" else 1
     if len(rows) == shape(scales)[-2]:
         return codes, scales
     tiles = b.slice(codes, axis, rows.start // tile, -(-rows.stop // tile))
@@ -121,7 +118,7 @@ def _fold(product: Node) -> None:
     layouts = {layout_of(*form[:2]) for form in forms} if product.target is linear else kinds
     if len(forms) < len(weights) or len(layouts) > 1:
         return
-    codes, scales = map(list, zip(*(_rows(*form, rank(weights[0]) - 2) for form in forms), strict=True))
+    codes, scales = map(list, zip(*(rows_of(*form, rank(weights[0]) - 2) for form in forms), strict=True))
     if product.target is linear:
         changes: dict[str, Any] = {"weights": codes, "wide": dtype(weights[0])}
     else:

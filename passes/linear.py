@@ -8,7 +8,7 @@ from sympy import Basic
 from torch.fx import Graph, Node
 
 from ..triton_kernels.linear import linear
-from .builder import Builder, replace
+from .builder import Builder, just_after, replace
 from .chain import Chain, is_rounding, terms_of
 from .elementwise import LIFTS, is_elementwise
 from .nodes import (
@@ -41,19 +41,11 @@ def respell(graph: Graph) -> None:
         if calls(node, MATMUL) and rank(inputs(node)[1]) == 2:
             x, weight = inputs(node)
             b = Builder(node)
-            replace(node, b.call(LINEAR, x, _transposed_in_place(weight)))
+            replace(node, b.call(LINEAR, x, just_after(weight).transpose(weight)))
     for node in anchors(graph):
         _take_bias(node)
     for node in anchors(graph):
         _split_in_halves(node)
-
-
-def _transposed_in_place(weight: Node) -> Node:
-    """The transpose, standing as early as the weight does."""
-    after = weight.next
-    while after.op == "placeholder":
-        after = after.next
-    return Builder(after).transpose(weight)
 
 
 def _take_bias(node: Node) -> None:

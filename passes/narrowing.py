@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 
 from ..quantising import empty_narrow
 from ..triton_kernels.widen import widen
-from .builder import Builder
+from .builder import just_after
 from .codes import EMBEDDING, products, view_of, weights_of
 from .nodes import (
     CAST,
@@ -46,6 +46,9 @@ class Form(NamedTuple):
     is_transposed: bool
     """Whether the weight is stored [depth, width]. Its codes never are."""
 
+    def described(self) -> str:
+        return self.kind + " of its transpose" * self.is_transposed
+
     def oriented(self, weight: Tensor) -> Tensor:
         """Turns the weight as stored into the matrix that is narrowed, and back."""
         return weight.mT if self.is_transposed else weight
@@ -62,6 +65,10 @@ def _reads(node: Node) -> Iterator[tuple[Node, Node]]:
     """What reads a weight, with the view or cast of it that each takes."""
     for user in node.users:
         yield from _reads(user) if calls(user, CAST, *VIEWS) else [(user, node)]
+
+
+def _base_of(weight: Node) -> Node:
+    return view.base if (view := view_of(weight)) else weight
 
 
 @dataclasses.dataclass
@@ -81,7 +88,7 @@ class Narrowing:
     def __call__(self, graph: Graph, note: Note, fits: Fits) -> None:
         placeholders = list(graph.find_nodes(op="placeholder"))
         self._choose(graph, placeholders, note, fits)
-        last, first = placeholders[self.count - 1], Builder(placeholders[-1].next)
+        last, first = placeholders[self.count - 1], just_after(placeholders[-1])
         for place, form in sorted(self.forms.items()):
             if is_pinned(codes := placeholders[place]):
                 raise NearMiss("it writes to a narrow weight, or reads its raw memory")
@@ -112,7 +119,7 @@ class Narrowing:
                     leave(weight, miss)
         # An operator takes codes for all of its weights or for none.
         given = {placeholders[place] for place in self.forms}
-        groups = [{view and view.base for view in map(view_of, weights_of(each))} for each in takers]
+        groups = [{*map(_base_of, weights_of(each))} for each in takers]
         while mixed := {
             x for group in groups if group - given - chosen.keys() for x in group & chosen.keys()
         }:

@@ -19,6 +19,7 @@ from . import (
     masks,
     neighbours,
     norm,
+    quantised,
     rotary,
     routing,
     unread_rows,
@@ -63,6 +64,8 @@ def rewrite(
     pin_what_must_stay(graph)
     layouts = remember_layouts(graph)
     canonicalise(graph)
+    if not sharding:  # Codes that `widen` reads cannot be split.
+        quantised.respell(graph)
 
     # Earlier rules take nodes that a later rule's chain would otherwise swallow.
     apply("rotary", rotary.anchors(graph), rotary.fuse)

@@ -37,12 +37,14 @@ def oracle(original, model):
 
 @contextlib.contextmanager
 def weights_read():
-    """Counts the weights that fused products take, as "narrow" or "whole", in the block's new graphs."""
+    """Counts the fused "products" of the block's new graphs, their "narrow" and "whole" weights, and the
+    "unstable" graphs, whose launches cannot be chained."""
     counts, stock = Counter(), compiler.has_stable_weights
 
     def spy(graph):
         for product in products(graph):
             counts["narrow" if arguments(product)["scales"] else "whole"] += len(weights_of(product))
+        counts["products"] += len(products(graph))
         counts["unstable"] += not stock(graph)
         return stock(graph)
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from fxinject import recorded_calls, replays
 from tests.models import build, compiled, padded_batch
+from tests.narrow import form_of, rounded
 from tests.support import DEVICE
 from tests.test_replays import Block, assert_agrees, counts, rows  # noqa: F401
 
@@ -220,3 +221,15 @@ def test_the_guards_keep_no_recording_alive():
     model, before = Block(), tables()
     assert_agrees(compiled(model), model, times=4)
     assert tables() == before
+
+
+def test_narrow_weights_are_replayed_early_and_new_ones_take_effect(starts):
+    model, twin = Block(), Block()
+    fast = compiled(model, options={"weights": "int8"})
+    for sign in (1, -1):
+        model.norm, model.linear.bias = twin.norm, twin.linear.bias
+        model.linear.weight.data = values = sign * twin.linear.weight.data
+        fast(rows())
+        twin.linear.weight.data = rounded(values, form_of(model.linear.weight))
+        assert_agrees(fast, twin, times=4)
+    assert starts[:3] == [False, True, True]

@@ -35,6 +35,8 @@ from fxinject.triton_kernels.card import dot_precision
         "torch.distributed._symmetric_memory:empty",
         "torch.distributed._symmetric_memory:rendezvous",
         "torch.distributed._symmetric_memory:_SymmetricMemory.offset",
+        "torch:Tensor._version",
+        "torch:ops.aten._weight_int4pack_mm",
         "torch.nn:Module._apply",
         "torch.nn:Module._replicate_for_data_parallel",
         "torch.nn:Module._call_impl",

@@ -44,7 +44,8 @@ def test_two_copies_on_two_ranks_each(ranks):
     [
         ({"checkpoint": "ds.json"}, "from_pretrained"),
         ({"injection_policy": {torch.nn.Linear: ("a", "b")}}, "remove it"),
-        ({"dtype": torch.int8}, "pass float16"),
+        ({"dtype": torch.int16}, "pass float16"),
+        ({"quant": {"enabled": True}}, "pass dtype=torch.int8"),
         ({"config": {"ep_size": 2}}, "splits every expert"),
         ({"mp_sise": 2}, "has no 'mp_sise'"),
         ({"mp_size": 2}, "torchrun --nproc-per-node 2"),
