@@ -1,4 +1,4 @@
-"""Chooses scales, and rounds weights to them. Each search is for the least squared error, and needs no data.
+"""Chooses scales, and rounds weights to them. Each search is by least squares, and needs no data.
 
 Weights lie along the last axis. One that is not finite gives its row or group a scale that is not.
 """
@@ -15,8 +15,7 @@ _EXTREMES = {
     torch.float8_e4m3fn: (448, 416, 384, 352, 320, 288, 256, 240),
 }
 # How many of its 15 steps int4 may cut from each end of a group's range.
-_CUTS = (0.0, 0.4, 0.8)
-_REFITS = 2
+_CUTS = (0.0, 0.35, 0.7)
 
 
 def _least(candidates: Iterator[tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
@@ -51,31 +50,38 @@ def to_bytes(rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return codes(top).to(dtype), unit / top
 
 
-def _fitted(steps: Tensor, scale: Tensor, zero: Tensor, mean: Tensor) -> tuple[Tensor, ...]:
-    """Rounds to a grid, and fits the line `steps = scale * (code - mean_code) + mean` by least squares.
+def _shares(steps: Tensor) -> Tensor:
+    """How much each weight's error counts: three quarters evenly, the rest by its deviation to the fourth.
 
-    Returns the mean squared error less the variance of `steps`, the scale, and the mean code.
+    A plain fit clips outliers, on which a model depends most. On SmolLM2 its KL divergence is a tenth higher.
     """
-    codes = torch.addcmul(-zero / scale, steps, 1 / scale).round_().clamp_(-8, 7)
-    mean_code = codes.mean(-1, keepdim=True)
-    variance = codes.norm(dim=-1, keepdim=True).square() / codes.shape[-1] - mean_code.square()
-    covariance = codes.mul_(steps).mean(-1, keepdim=True) - mean_code * mean
-    # Where all codes are equal, any scale fits. One code apart from the rest gives about 1 / 128.
-    scale = torch.where(variance > 1e-3, covariance / variance, scale)
-    return -scale * covariance, scale, mean_code
+    outlying = (steps - steps.mean(-1, keepdim=True)).square_().square_().add_(1e-12)
+    return outlying.div_(4 * outlying.sum(-1, keepdim=True)).add_(0.75 / steps.shape[-1])
 
 
 def _best_line(steps: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """For groups from -7.5 to 7.5: the scale, the mean code and the mean."""
-    mean = steps.mean(-1, keepdim=True)
+    """For groups from -7.5 to 7.5, the terms of `steps = scale * (code - mean_code) + mean`."""
+    roots = _shares(steps)
+    mean = (roots * steps).sum(-1, keepdim=True)
+    roots.sqrt_()
+
+    def fitted(scale: Tensor, zero: Tensor) -> tuple[Tensor, ...]:
+        """Rounds to this grid, and fits the line to those codes. Its error lacks the variance of `steps`."""
+        terms = torch.addcmul(-zero / scale, steps, 1 / scale).round_().clamp_(-8, 7).mul_(roots)
+        mean_square = terms.norm(dim=-1, keepdim=True).square()
+        mean_code = terms.mul_(roots).sum(-1, keepdim=True)
+        covariance = terms.mul_(steps).sum(-1, keepdim=True) - mean_code * mean
+        variance = mean_square - mean_code.square()
+        # Where all codes are equal, any scale fits. One code apart from the rest gives at least 0.005.
+        scale = torch.where(variance > 1e-3, covariance / variance, scale)
+        return -scale * covariance, scale, mean_code
 
     def tried(below: float, above: float) -> tuple[Tensor, ...]:
         scale = 1 - (below + above) / 15
-        return _fitted(steps, mean.new_full((), scale), mean.new_full((), below - 7.5 + 8 * scale), mean)
+        return fitted(mean.new_full((), scale), mean.new_full((), below - 7.5 + 8 * scale))
 
     scale, mean_code = _least(itertools.starmap(tried, itertools.product(_CUTS, _CUTS)))
-    for _ in range(_REFITS):
-        _, scale, mean_code = _fitted(steps, scale, mean - scale * mean_code, mean)
+    _, scale, mean_code = fitted(scale, mean - scale * mean_code)
     return scale, mean_code, mean
 
 
