@@ -63,6 +63,7 @@ def offer(replays: "Replays", source: fx.GraphModule, tables: HostTables | None)
     """For replays that take the inputs of Dynamo's graph `source`, any scales, and last the `tables`."""
     places, count = replays.brought, len(source.graph.find_nodes(op="placeholder"))
     own = [place for place in places if place < count]
+    added = [place for place in places if place >= count]
     if not (read := input_reader(source, own)):
         return
     # PyTorch never frees a frame's guards.
@@ -71,7 +72,7 @@ def offer(replays: "Replays", source: fx.GraphModule, tables: HostTables | None)
     def with_tables(variables: dict[str, Any]) -> list[Any]:
         assert weak_tables
         given = dict(zip(own, read(variables), strict=True))
-        given.update(zip(places[::-1], weak_tables.kept(given)[::-1], strict=False))
+        given.update(zip(added, weak_tables.kept(given), strict=True))
         return [given[place] for place in places]
 
     bring = with_tables if tables else read

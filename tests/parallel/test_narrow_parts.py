@@ -20,7 +20,7 @@ def oracle(original, model):
             ((axis, share),) = (split_of(weight) or {0: [[range(len(own))]]}).items()
             whole = own.clone()
             for runs in share:
-                index = torch.tensor([place for run in runs for place in run])
+                index = torch.tensor([place for run in runs for place in run], device=own.device)
                 own.index_copy_(axis, index, rounded(whole.index_select(axis, index), form))
     return original
 
