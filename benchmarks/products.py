@@ -176,7 +176,7 @@ class Case:
     def fused(self, route: Route | None, weights: list[Tensor]) -> list[Tensor]:
         formula = self.layer.epilogue and EPILOGUES[self.layer.epilogue][0]
         arguments = (self.x, weights, self.biases, self.operands, formula, self.layer.dtype)
-        return linear_kernel.launch(*arguments, [], "", False, False, route)
+        return linear_kernel.launch(*arguments, [], "", False, False, route=route)
 
     def alone(self, weights: list[Tensor]) -> list[Tensor]:
         pairs = zip(weights, self.biases, strict=True)

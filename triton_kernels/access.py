@@ -6,6 +6,8 @@ The indices before those are known to be in range. Pass views on, and never assi
 `ABSENT` into a tensor, and a broadcast row would be loaded once for every row.
 """
 
+from dataclasses import dataclass
+
 import triton
 import triton.language as tl
 
@@ -13,6 +15,15 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 ABSENT = tl.constexpr(0)
 """Stands for None inside a tuple, where Triton 3.6 cannot hold None. A missing view is `(ABSENT,)`."""
+
+
+@dataclass(frozen=True)
+class Constants:
+    """Several constants as one argument. Triton would take a named tuple apart."""
+
+    def __post_init__(self) -> None:
+        if not INTERPRETED:  # The interpreter passes plain values.
+            vars(self).update({name: tl.constexpr(value) for name, value in vars(self).items()})
 
 
 @triton.constexpr_function

@@ -50,7 +50,8 @@ def _view_like(view: View, slot: Slot) -> tuple:
     strides = (
         _integer_like(each, is_aligned) if axis in outer else each for axis, each in enumerate(view.strides)
     )
-    return Pointer(slot.dtype, is_aligned), *strides
+    # Triton refuses pointers to fp8 before sm_89, and kernels read it as bytes anyway.
+    return Pointer(torch.int8 if slot.dtype == torch.float8_e4m3fn else slot.dtype, is_aligned), *strides
 
 
 def _stand_ins(launch: Launch, slots: Sequence[Slot]) -> tuple:

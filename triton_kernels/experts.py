@@ -9,7 +9,8 @@ With `e = ids[t, k]`, for the pair of token `t` and its `k`-th choice:
 
 There is one up weight, or two under a gate. If `interleaved`, the even and the odd columns of one product
 stand for two. `up_biases` is empty or has one entry per weight. With `scales`, one for each of `ups` and
-then for `down`, all these are codes of one format for stacks of `x`'s dtype; see `widen.py`. Returns `[result]`.
+then for `down`, all these are codes of one format for stacks of `x`'s dtype; see `widen.py`.
+Returns `[result]`.
 """
 
 from collections.abc import Sequence

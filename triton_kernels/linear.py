@@ -129,8 +129,8 @@ def _fake(
 
 linear = define_operator(
     "linear(Tensor x, Tensor[] weights, Tensor?[] biases, Tensor[] operands, str epilogue, ScalarType dtype,"
-    " Tensor[] norm_operands, str prologue, bool centred, bool keep_normed, Tensor[] scales, ScalarType? wide)"
-    " -> Tensor[]",
+    " Tensor[] norm_operands, str prologue, bool centred, bool keep_normed, Tensor[] scales,"
+    " ScalarType? wide) -> Tensor[]",
     reference,
     _fake,
     on_cpu,

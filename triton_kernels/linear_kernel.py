@@ -6,31 +6,23 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from .access import INTERPRETED, load_operands, store
 from .card import Card, dot_precision, on_tensor_cores
-from .chaining_kernel import prefetch, release_next, wait_for_previous
+from .codes import NO_CODES, codes_arguments
 from .formula_kernel import triton_function
-from .linear_blocks_kernel import find_block, find_section, find_split, within_split
 from .linear_cublas import plan_cublas
-from .linear_epilogue_kernel import apply_epilogue, finished_piece, load_biases, plan_epilogue
+from .linear_epilogue_kernel import plan_epilogue
 from .linear_persistent_kernel import fxinject_linear_persistent
+from .linear_pointers_kernel import fxinject_linear
 from .linear_routes import Product, Route, linear_route, sample_heights, suits
 from .linear_tiles import SOME_ROWS, epilogue_pieces, linear_tile
+from .narrow_tiles import narrow_route
 from .norm_kernel import plan_norm
 from .plan import Family, Plan, Slot
-from .products_kernel import (
-    load_step,
-    load_weight_fragments,
-    products_of_few_rows,
-    products_of_many_rows,
-    products_of_one_row,
-)
 from .runner import run
 from .tiles import Tile, ceil_div, lanes_for, norm_tile
+from .widen_kernel import plan_widened
 
 
 class Norm(NamedTuple):
@@ -44,122 +36,6 @@ class Norm(NamedTuple):
 
 class UnsuitedRoute(ValueError):
     """A route was asked for that the card or the tensors' layout rules out."""
-
-
-@triton.jit
-def _either_view(condition: tl.tensor, first: tl.tuple, second: tl.tuple) -> tl.tuple:
-    return (
-        tl.where(condition, first[0], second[0]),
-        tl.where(condition, first[1], second[1]),
-        tl.where(condition, first[2], second[2]),
-    )
-
-
-@triton.jit(do_not_specialize=["height"])
-def fxinject_linear(
-    x: tl.tuple,
-    weights: tl.tuple,
-    biases: tl.tuple,
-    operands: tl.tuple,
-    norm_operands: tl.tuple,
-    result: tl.tuple,
-    normed: tl.tuple,
-    height: tl.tensor,
-    WIDTHS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    ACROSS: tl.constexpr,
-    SPLITS: tl.constexpr,
-    SPAN: tl.constexpr,
-    PROLOGUE: tl.constexpr,
-    CENTRED: tl.constexpr,
-    EPILOGUE: tl.constexpr,
-    PRECISION: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    STEP: tl.constexpr,
-    PIECES: tl.constexpr,
-    SLICES: tl.constexpr,
-    IN_REGISTERS: tl.constexpr,
-    NORM_BLOCK: tl.constexpr,
-    RELEASES_LATE: tl.constexpr,
-    PREFETCHED_LINES: tl.constexpr,
-    LINE: tl.constexpr,
-    CHAINED: tl.constexpr,
-) -> None:
-    release_next(CHAINED and not RELEASES_LATE)
-    GATED: tl.constexpr = len(weights) > len(WIDTHS)
-    row_block = 0
-    split, block = find_split(tl.program_id(0), SPLITS)
-    if ROWS > 1:
-        row_block, block = find_block(block, height, ACROSS, ROWS)
-    rows = row_block * ROWS + tl.arange(0, ROWS)[:, None]
-    weight, section, first_column, offset, width = find_section(block, weights, _either_view, WIDTHS, COLUMNS)
-    if SPLITS > 1:
-        section, offset = within_split(split, section, offset, WIDTHS)
-    columns = first_column + tl.arange(0, COLUMNS)
-    chosen = (weight, weights[1]) if GATED else (weight,)
-
-    if ROWS == 1:
-        first_step = load_step(chosen, norm_operands, columns, tl.arange(0, STEP)[None, :], (width, DEPTH))
-    elif IN_REGISTERS:
-        first_step = load_weight_fragments(chosen, (first_column, 0), (width, DEPTH), COLUMNS, STEP, SLICES)
-    if PREFETCHED_LINES > 0 and not INTERPRETED:
-        lines = split * SPAN + tl.arange(0, PREFETCHED_LINES)[None, :] * LINE
-        end = tl.where(row_block == 0, tl.minimum((split + 1) * SPAN, DEPTH), 0)
-        for number in tl.static_range(len(chosen)):
-            prefetch(chosen[number], (columns[:, None], lines), (width, end))
-    IS_SHORT: tl.constexpr = ROWS <= 16 or PREFETCHED_LINES > 0
-    # A short kernel loads the epilogue's inputs first to hide their latency. A tall one needs the registers.
-    if IS_SHORT:
-        added = load_biases(biases, section, columns, width, GATED)
-    wait_for_previous(CHAINED)
-    release_next(CHAINED and RELEASES_LATE)
-    if IS_SHORT:
-        loaded = load_operands(operands, (rows, columns[None, :]), (height, width))
-    if ROWS == 1:
-        product, up = products_of_one_row(
-            x,
-            chosen,
-            norm_operands,
-            normed,
-            first_step,
-            columns,
-            width,
-            DEPTH,
-            PROLOGUE,
-            CENTRED,
-            STEP,
-            NORM_BLOCK,
-        )
-    elif IN_REGISTERS:
-        product, up = products_of_few_rows(
-            x, chosen, first_step, first_column, height, width, DEPTH, COLUMNS, STEP, SLICES
-        )
-    else:
-        span = (split * SPAN, (split + 1) * SPAN) if SPLITS > 1 else None
-        product, up = products_of_many_rows(
-            x, chosen, rows, columns, height, width, DEPTH, PRECISION, STEP, SLICES, span
-        )
-
-    if IS_SHORT:
-        value = apply_epilogue((product, up), added, loaded, EPILOGUE, GATED)
-        store(result, (rows, offset + columns[None, :]), (height, offset + width), value)
-    else:
-        added = load_biases(biases, section, columns, width, GATED)
-        for piece in tl.static_range(PIECES):
-            run = first_column + piece * (COLUMNS // PIECES) + tl.arange(0, COLUMNS // PIECES)
-            value = finished_piece(
-                (product, up),
-                added,
-                operands,
-                (rows, run[None, :]),
-                (height, width),
-                EPILOGUE,
-                GATED,
-                piece,
-                PIECES,
-            )
-            store(result, (rows, offset + run[None, :]), (height, offset + width), value)
 
 
 def _common_arguments(card: Card, product: Product, tile: Tile, splits: int) -> dict[str, Any]:
@@ -211,6 +87,11 @@ def _plan_products(plan: Plan, product: Product, route: Route, norm: Norm) -> Sl
         )
         return result
     line = 128 // product.weights[0].dtype.itemsize
+    narrow = bool(product.scales)
+    if narrow:
+        common |= codes_arguments(plan.card, product.weights, product.scales, depth, product.wide, tile)
+    else:
+        common |= NO_CODES | {"weights": [each.with_known_rows() for each in product.weights]}
     plan.launch(
         fxinject_linear,
         blocks,
@@ -219,7 +100,7 @@ def _plan_products(plan: Plan, product: Product, route: Route, norm: Norm) -> Sl
         tile.registers,
         **common,
         x=product.x.with_known_rows(),
-        weights=[weight.with_known_rows() for weight in product.weights],
+        x_blocks=product.x.descriptor(tile.rows, tile.step) if tile.by_descriptor else None,
         norm_operands=[operand.broadcast(height, depth) for operand in norm.operands],
         result=result.view(*result.shape),
         normed=norm.result and norm.result.view(height, depth),
@@ -230,7 +111,7 @@ def _plan_products(plan: Plan, product: Product, route: Route, norm: Norm) -> Sl
         SLICES=tile.slices,
         NORM_BLOCK=max(norm_tile(depth).columns, tile.step),
         RELEASES_LATE=tile.releases_late,
-        PREFETCHED_LINES=min(64, lanes_for(common["SPAN"] // line)) * tile.prefetches,
+        PREFETCHED_LINES=min(64, lanes_for(common["SPAN"] // line)) * (tile.prefetches and not narrow),
         LINE=line,
     )
     return result
@@ -248,6 +129,13 @@ def _plan_route(plan: Plan, product: Product, route: Route, norm: Norm) -> Slot:
     return result
 
 
+def _require_matching_shapes(product: Product) -> None:
+    """`codes.py` checks codes against their scales and the depth."""
+    sizes = product.widths * 2 if product.is_gated else product.widths
+    for each, size in zip(product.scales or product.weights, sizes, strict=True):
+        each.view(*((*each.shape[:-2], size, each.shape[-1]) if product.scales else (size, product.depth)))
+
+
 def _plan_launches(
     plan: Plan,
     inputs: list[Slot],
@@ -255,30 +143,38 @@ def _plan_launches(
     biases: list[Slot],
     operands: list[Slot],
     norm_operands: list[Slot],
+    scales: list[Slot],
     has_bias: tuple[bool, ...],
     epilogue: str,
     dtype: torch.dtype,
     prologue: str,
     centred: bool,
     keep_normed: bool,
+    wide: torch.dtype,
     precision: str,
     route: Route | None,
 ) -> None:
     (x,), given = inputs, iter(biases)
     own_biases = [next(given) if there else None for there in has_bias or (False,) * len(weights)]
-    product = Product(x, weights, own_biases, operands, epilogue, dtype, precision)
-    sizes = product.widths * 2 if product.is_gated else product.widths
-    for weight, size in zip(weights, sizes, strict=True):
-        weight.view(size, product.depth)  # Refuses any other shape.
-    tile = linear_tile(plan.card, *product.shape, weights[0], product.is_gated, bool(prologue))
+    product = Product(x, weights, own_biases, operands, epilogue, dtype, precision, scales, wide)
+    if scales and not (route := route or narrow_route(plan, product, bool(prologue))):
+        weights = [
+            plan_widened(plan, *each, product.depth, wide) for each in zip(weights, scales, strict=True)
+        ]
+        product = replace(product, weights=weights, scales=[])
+    _require_matching_shapes(product)
+    if product.scales and route and route.tile:
+        tile = route.tile
+    else:
+        tile = linear_tile(plan.card, *product.shape, weights[0], product.is_gated, bool(prologue))
 
     kept, norm = [], Norm(norm_operands, prologue, centred and bool(prologue))
-    if prologue and (tile.rows > 1 or route):
+    if prologue and (tile.rows > 1 or (route and not product.scales)):
         # Every block of columns would repeat the norm. Past one row that costs more than a launch.
-        plan_norm(plan, [x], norm_operands, prologue, centred, weights[0].dtype)
+        plan_norm(plan, [x], norm_operands, prologue, centred, wide)
         kept, norm, product = plan.results, Norm([]), replace(product, x=plan.results[0])
     elif keep_normed:
-        kept = [plan.empty(x.shape, weights[0].dtype)]
+        kept = [plan.empty(x.shape, wide)]
         norm = norm._replace(result=kept[0])
 
     route = route or linear_route(plan, product)
@@ -290,8 +186,8 @@ def _plan_launches(
 
 def plan_linear(plan: Plan, *arguments: Any) -> None:
     _plan_launches(plan, *arguments)
-    groups, settings = arguments[:5], arguments[5:]
-    (x,), weights, biases, operands, norm_operands = groups
+    groups, settings = arguments[:6], arguments[6:]
+    (x,), weights, biases, operands, norm_operands, scales = groups
     height, route = x.shape[0], settings[-1]
 
     def plan_others(plan: Plan) -> None:
@@ -300,12 +196,12 @@ def plan_linear(plan: Plan, *arguments: Any) -> None:
                 [each.resized(-2, height, other) for each in group]
                 for group in ([x], operands, norm_operands)
             )
-            _plan_launches(plan, inputs, weights, biases, own, gains, *settings)
+            _plan_launches(plan, inputs, weights, biases, own, gains, scales, *settings)
 
     # One row does not show which operands have a row each. A given tile serves every height.
     if height > 1 and not (route and route.tile):
         dtypes = tuple(each.dtype for group in groups for each in group)
-        layouts = tuple((weight.shape, weight.strides) for weight in weights)
+        layouts = tuple((weight.shape, weight.strides) for weight in (*weights, *scales))
         plan.family = Family(
             (settings, dtypes, layouts, plan.chained and height > SOME_ROWS), height, plan_others
         )
@@ -328,9 +224,19 @@ def launch(
     route: Route | None = None,
 ) -> list[Tensor]:
     """Tests and benchmarks may name a `route`, in place of the one that `linear_routes.py` picks."""
-    groups = ((x,), weights, [bias for bias in biases if bias is not None], operands, norm_operands)
+    groups = ((x,), weights, [bias for bias in biases if bias is not None], operands, norm_operands, scales)
     has_bias = tuple([bias is not None for bias in biases])
-    precision = dot_precision(weights[0].dtype)
+    wide = wide or weights[0].dtype
     return run(
-        plan_linear, groups, has_bias, epilogue, dtype, prologue, centred, keep_normed, precision, route
+        plan_linear,
+        groups,
+        has_bias,
+        epilogue,
+        dtype,
+        prologue,
+        centred,
+        keep_normed,
+        wide,
+        dot_precision(wide),
+        route,
     )

@@ -1,7 +1,8 @@
 """Which way a product of `fxinject::linear` is computed. `python -m benchmarks.products` times them all."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -37,6 +38,9 @@ class Product:
     epilogue: str
     dtype: torch.dtype
     precision: str
+    scales: Sequence[Slot] = ()
+    wide: Any = None
+    """The dtype of the matrices that narrow weights stand for."""
 
     @property
     def depth(self) -> int:
@@ -49,7 +53,7 @@ class Product:
     @property
     def widths(self) -> tuple[int, ...]:
         """Of the sections of the result."""
-        return tuple(weight.shape[0] for weight in (self.weights[:1] if self.is_gated else self.weights))
+        return tuple(each.shape[-2] for each in self.scales or self.weights)[: 1 if self.is_gated else None]
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -79,6 +83,8 @@ def _suits_descriptors(card: Card, product: Product, columns: int, splits: int) 
 
 
 def suits(card: Card, product: Product, route: Route) -> bool:
+    if product.scales:
+        return route.kind == "pointers"
     if route.kind != "persistent" and route.splits == 1:
         return True
     if route.kind == "cublas" or route.tile is None or route.tile.rows <= FEW_ROWS:

@@ -15,7 +15,7 @@ _SMALL_WEIGHT_BYTES = 8 * 2**20
 
 
 def _fills(card: Card, tile: Tile, height: int, width: int) -> bool:
-    return ceil_div(height, tile.rows) * ceil_div(width, tile.columns) >= 0.7 * card.processors
+    return tile.blocks(height, [width]) >= 0.7 * card.processors
 
 
 def _rank_tile(width: int, depth: int, normed: bool) -> Tile | None:

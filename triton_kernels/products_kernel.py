@@ -8,7 +8,24 @@ import triton
 import triton.language as tl
 
 from .access import dot, evaluate, load, load_operands
-from .norm_kernel import row_moments, store_normed_rows
+
+
+@triton.jit
+def of_expert(stacks: tl.tuple, expert: tl.tensor) -> tl.tuple:
+    """Views without their first axis. A block of experts gives a block of pointers."""
+    views: tl.tuple = ()
+    for number in tl.static_range(len(stacks)):
+        stack = stacks[number]
+        views = views + ((stack[0] + expert.to(tl.int64) * stack[1], stack[2], stack[3]),)  # noqa: RUF005
+    return views
+
+
+@triton.jit
+def normed_row(
+    value: tl.tensor, gains: tl.tuple, moments: tl.tuple, inside: tl.tensor, PROLOGUE: tl.constexpr
+) -> tl.tensor:
+    """The formula need not be finite past the end of the row, and NaN times zero is NaN."""
+    return tl.where(inside, evaluate(PROLOGUE, (value.to(tl.float32), moments[0], moments[1]), gains), 0.0)
 
 
 @triton.jit
@@ -25,42 +42,33 @@ def load_step(
 def products_of_one_row(
     x: tl.tuple,
     weights: tl.tuple,
-    norm_operands: tl.tuple,
-    normed: tl.tuple,
+    norm: tl.tuple,
     first_step: tl.tuple,
     columns: tl.tensor,
     width: tl.tensor,
     DEPTH: tl.constexpr,
     PROLOGUE: tl.constexpr,
-    CENTRED: tl.constexpr,
     STEP: tl.constexpr,
-    NORM_BLOCK: tl.constexpr,
 ) -> tl.tuple:
-    """One row is bound by memory alone. Plain multiply-adds allow tiles narrow enough to fill the card."""
+    """One row is bound by memory alone. Plain multiply-adds allow tiles narrow enough to fill the card.
+
+    `norm` has the operands and moments of its prologue.
+    """
     row, lanes = tl.zeros((1, 1), tl.int32), tl.arange(0, STEP)[None, :]
-    if PROLOGUE is not None:
-        moments = row_moments(x, None, row, (1, DEPTH), CENTRED, NORM_BLOCK)
     sums = tl.zeros((columns.shape[0], STEP), tl.float32)
     up_sums = sums
     tile, up_tile, gains = first_step
     for start in tl.static_range(0, DEPTH, STEP):
         if start > 0:
-            tile, up_tile, gains = load_step(weights, norm_operands, columns, start + lanes, (width, DEPTH))
+            tile, up_tile, gains = load_step(weights, norm[0], columns, start + lanes, (width, DEPTH))
         value = load(x, (row, start + lanes), (DEPTH,)).to(tl.float32)
         if PROLOGUE is not None:
-            value = evaluate(PROLOGUE, (value, moments[0], moments[1]), gains)
-            # The formula need not be finite past the end of the row, and NaN times zero is NaN.
-            value = tl.where(start + lanes < DEPTH, value, 0.0).to(tile.dtype).to(tl.float32)
+            value = normed_row(value, gains, norm[1], start + lanes < DEPTH, PROLOGUE)
+            value = value.to(tile.dtype).to(tl.float32)
         sums += tile.to(tl.float32) * value
         if len(weights) > 1:
             up_sums += up_tile.to(tl.float32) * value
-    products = tl.sum(sums, 1)[None, :], tl.sum(up_sums, 1)[None, :]
-    if normed is not None:  # noqa: SIM102 (only the outer condition is known at compile time)
-        if tl.program_id(0) == 0:
-            store_normed_rows(
-                x, None, norm_operands, normed, None, row, (1, DEPTH), moments, PROLOGUE, NORM_BLOCK
-            )
-    return products
+    return tl.sum(sums, 1)[None, :], tl.sum(up_sums, 1)[None, :]
 
 
 @triton.jit

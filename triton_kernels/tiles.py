@@ -31,6 +31,9 @@ class Tile(NamedTuple):
     """Whether the next kernel of a chain may start only once the previous one has ended."""
     prefetches: bool = False
     """Whether a product first asks L2 for all of its weights."""
+    ahead: int = 0
+    by_descriptor: bool = False
+    """Whether the copy engine loads the rows that narrow weights multiply."""
 
     def blocks(self, height: int, widths: Sequence[int]) -> int:
         """How many cover a result. Each of its sections starts a block of its own."""

@@ -30,7 +30,9 @@ def empty(*shape):
 
 def linear(route, weights, epilogue="", operands=()):
     x, biases = empty(4096, 1024), [empty(len(each)) for each in weights]
-    linear_kernel.launch(x, weights, biases, list(operands), epilogue, x.dtype, [], "", False, False, route)
+    linear_kernel.launch(
+        x, weights, biases, list(operands), epilogue, x.dtype, [], "", False, False, route=route
+    )
 
 
 def make_calls():
@@ -54,7 +56,7 @@ def make_default_calls():
             Product(slots[0], slots[1:2], [None], slots[2:], formula, dtype, "ieee")
         ):
             linear_kernel.launch(
-                x, [weight], [empty(2048)], operands, formula, dtype, [], "", False, False, route
+                x, [weight], [empty(2048)], operands, formula, dtype, [], "", False, False, route=route
             )
 
 

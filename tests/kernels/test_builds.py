@@ -66,6 +66,25 @@ def test_tall_products_use_hoppers_instructions(pytestconfig):
         assert bool(each["UTMALDG"] and each["UTMASTG"]) == (each["kernel"] == "fxinject_linear_persistent")
 
 
+@pytest.mark.parametrize(
+    "case", ["T4 float16 int4", "A100 bfloat16 fp8", "H100 bfloat16 int8 int4"]
+)
+def test_kernels_of_narrow_weights_build(case, pytestconfig):
+    built, card = (
+        run_program(pytestconfig, "build_narrow_for_card", *case.split()),
+        KNOWN_CARDS[case.split()[0]],
+    )
+
+    names = ("linear", "widen", "experts_up", "experts_product")
+    assert {each["kernel"] for each in built} >= {f"fxinject_{name}" for name in names}
+    assert max(each["shared"] for each in built) <= card.shared_memory
+    # A product that is still running reads the registers into which the next weights are widened.
+    waits = {each["left_running"] for each in built if each["from_registers"]}
+    assert waits == ({0} if card.is_hopper else set())
+    # Weights are loaded by the threads that multiply them.
+    assert not card.is_hopper or max(each["shuffles"] for each in built) < 100
+
+
 def test_odd_sizes_are_loaded_as_vectors(pytestconfig):
     assert run_program(pytestconfig, "build_odd_sizes") == [0] * 4
 

@@ -183,7 +183,7 @@ def test_an_unsuited_route_is_refused():
 def test_cublas_writes_parameters_products_side_by_side_under_autocast():
     x, *weights = (torch.nn.Parameter(random(rows, 32, dtype=torch.float32)) for rows in (70, 16, 24))
     with torch.autocast(DEVICE, torch.bfloat16), operators_run() as operators:
-        (result,) = linear_kernel.launch(x, weights, [], [], "", x.dtype, [], "", False, False, CUBLAS)
+        (result,) = linear_kernel.launch(x, weights, [], [], "", x.dtype, [], "", False, False, route=CUBLAS)
     torch.testing.assert_close(result, x @ torch.cat(weights).T)
     assert (operators["aten::mm"], operators["aten::cat"], operators["aten::copy_"]) == (2, 0, 0)
 
@@ -229,7 +229,7 @@ def test_a_chained_graph_repeats_plain_launches_bit_for_bit(route):
         x = start
         for weight in weights:
             (x,) = linear_kernel.launch(
-                x, [weight], [bias], [x], "x0 + x1", x.dtype, [], "", False, False, route
+                x, [weight], [bias], [x], "x0 + x1", x.dtype, [], "", False, False, route=route
             )
         return x
 
