@@ -96,8 +96,9 @@ def to_nibbles(groups: Tensor) -> tuple[Tensor, Tensor]:
     # A subnormal scale is rounded up, or the grid could miss much of the range.
     scale = (scale * step + limits.tiny * limits.eps / 2).to(dtype).float()
     zero = (middle + mean * step).sub_(scale * mean_code).clamp_(limits.min, limits.max).to(dtype).float()
-    # No weight may widen to infinity.
-    least = ((limits.min - zero.clamp(max=0)) / scale).ceil_().clamp_(min=-8)
-    most = ((limits.max - zero.clamp(min=0)) / scale).floor_().clamp_(max=7)
+    # No weight may widen to infinity, even where float32 rounds up on the way.
+    room = limits.max * (1 - 2**-20)
+    least = ((-room - zero.clamp(max=0)) / scale).ceil_().clamp_(-8, 0)
+    most = ((room - zero.clamp(min=0)) / scale).floor_().clamp_(0, 7)
     codes = (groups - zero).div_(scale).round_().clamp_(least, most).nan_to_num_(0)
     return codes.to(torch.int8).add_(8).view(torch.uint8), torch.cat([scale, zero], -1).to(dtype)

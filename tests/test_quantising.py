@@ -62,8 +62,8 @@ def test_each_weight_is_near(kind, dtype):
 @each_lossy
 @each_dtype
 def test_tiny_and_huge_weights_are_near(kind, dtype):
-    limits, uniform = torch.finfo(dtype), weights(32, 128, dtype=torch.float64, size=100).sin()
-    uniform[:16, :2] = uniform.new_tensor([1, -1])
+    limits, uniform = torch.finfo(dtype), weights(512, 128, dtype=torch.float64, size=100).sin()
+    uniform[:256, :2] = uniform.new_tensor([1, -1])
     for size in (*(limits.tiny * limits.eps * units for units in (1, 3, 11, 100)), limits.tiny, limits.max):
         for signs in (uniform, uniform.abs(), -uniform.abs(), uniform.sign()):
             assert_near((signs * size).to(dtype), kind)

@@ -75,7 +75,7 @@ class _Tile(Constants):
     slices: int
     beside: int
     """How many columns lie side by side in a warp."""
-    ahead: int
+    steps_a_turn: int
 
 
 NO_CODES: dict[str, Any] = {"scales": [], "FORMAT": None, "TILE": None}
@@ -95,5 +95,5 @@ def codes_arguments(
         "weights": [each[0] for each in views],
         "scales": [each[1] for each in views],
         "FORMAT": formats.pop(),
-        "TILE": _Tile(*tile[:4], tile.slices, min(8, tile.columns), tile.ahead or 1),
+        "TILE": _Tile(*tile[:4], tile.slices, min(8, tile.columns), 1 + tile.unrolls),
     }

@@ -87,8 +87,7 @@ def _plan_products(plan: Plan, product: Product, route: Route, norm: Norm) -> Sl
         )
         return result
     line = 128 // product.weights[0].dtype.itemsize
-    narrow = bool(product.scales)
-    if narrow:
+    if product.scales:
         common |= codes_arguments(plan.card, product.weights, product.scales, depth, product.wide, tile)
     else:
         common |= NO_CODES | {"weights": [each.with_known_rows() for each in product.weights]}
@@ -111,7 +110,7 @@ def _plan_products(plan: Plan, product: Product, route: Route, norm: Norm) -> Sl
         SLICES=tile.slices,
         NORM_BLOCK=max(norm_tile(depth).columns, tile.step),
         RELEASES_LATE=tile.releases_late,
-        PREFETCHED_LINES=min(64, lanes_for(common["SPAN"] // line)) * (tile.prefetches and not narrow),
+        PREFETCHED_LINES=min(64, lanes_for(common["SPAN"] // line)) * tile.prefetches,
         LINE=line,
     )
     return result

@@ -195,7 +195,7 @@ def narrow_products_of_one_row(
     sums = tl.zeros((TILE.warps, 8 * TILE.columns if HAS_ALL_PRODUCTS else TILE.columns, 8), tl.float32)
     up_sums = sums
     codes, inputs = first_step, _load_row(x, norm[0], (row, lanes), DEPTH)
-    for start in tl.range(0, DEPTH, TILE.step, loop_unroll_factor=TILE.ahead):
+    for start in tl.range(0, DEPTH, TILE.step, loop_unroll_factor=TILE.steps_a_turn):
         own, value = codes, _normed(inputs, norm, start + lanes < DEPTH, PROLOGUE, FORMAT)
         if TILE.step < DEPTH:
             codes = load_row_step(

@@ -11,6 +11,8 @@ from .tiles import FEW_ROWS, Tile, ceil_div, fitted
 from .widen import format_of
 
 _BITS = {"int4": 4.25, "int8": 8, "fp8": 8, "lossless": 12}
+_MANY_COLUMNS = 16384
+"""So many take several waves of programs, each of which had best load all its weights at once."""
 _MOST_ROWS = {"int4": 768, "int8": 768, "fp8": 768, "lossless": 128}
 """Past these, widening weights once and reading them back costs less than widening them for each block."""
 
@@ -25,20 +27,38 @@ def _power_of_two(number: int) -> int:
     return 1 << (max(number, 1) - 1).bit_length()
 
 
+def _byte_row_tile(width: int, depth: int, gated: bool) -> tuple[int, int]:
+    """Columns and warps, as for the next two."""
+    if gated:
+        return (8, 8) if 2048 < depth < 4096 else (4, 4)
+    if width >= _MANY_COLUMNS:
+        return (16, 8) if 2048 < depth <= 4096 else (8, 4)
+    if depth >= 8192 and width > 1024:
+        return 16 if width >= 4096 else 8, 4
+    return _one_wave(4 if width <= 1024 else 8, width)
+
+
+def _word_row_tile(kind: str, width: int, depth: int, gated: bool, normed: bool) -> tuple[int, int]:
+    columns = 8 if kind == "int4" else 4
+    if gated or width >= _MANY_COLUMNS:
+        return columns if gated else 2 * columns, 8 if kind == "int4" else 4
+    return (16, 4) if kind == "int4" and normed and 2048 < depth <= 4096 else _one_wave(columns, width)
+
+
+def _one_wave(columns: int, width: int) -> tuple[int, int]:
+    """About eight warps a processor, all at once."""
+    return columns, min(8, max(2, _power_of_two(1024 * columns // max(width, 1))))
+
+
 def one_row_tile(kind: str, width: int, depth: int, gated: bool, normed: bool) -> Tile:
-    a_warp = 512 if _BITS[kind] == 8 else 1024
-    all_at_once = _power_of_two(ceil_div(depth, a_warp))
-    columns, late = 4 if kind == "lossless" else 8, False
-    if gated or width >= 16384:  # Many waves of programs, each of which loads all its weights at once.
-        warps = min(all_at_once, 4 if kind == "lossless" else 8)
-        columns = (4 if _BITS[kind] == 8 and all_at_once != 8 else columns) * (1 if gated else 2)
-    elif kind == "int4" and all_at_once <= 4:
-        warps, late = all_at_once, normed and all_at_once == 4
-        columns *= 1 + late
-    else:  # One wave, of about eight warps a processor.
-        columns = 4 if width <= 1024 and kind != "int4" else columns
-        warps = min(all_at_once, 8, max(2, _power_of_two(1024 * columns // max(width, 1))))
-    return Tile(1, columns, warps * a_warp, warps, releases_late=late)
+    is_bytes = _BITS[kind] == 8
+    columns, warps = (
+        _byte_row_tile(width, depth, gated) if is_bytes else _word_row_tile(kind, width, depth, gated, normed)
+    )
+    a_warp = 512 if is_bytes else 1024
+    warps = min(warps, _power_of_two(ceil_div(depth, a_warp)))
+    tile = Tile(1, columns, warps * a_warp, warps)
+    return tile._replace(unrolls=is_bytes and depth < 8192 and depth % (2 * tile.step) == 0)
 
 
 def _fitted(tile: Tile, card: Card, kind: str, gated: bool) -> Tile:

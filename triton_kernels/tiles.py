@@ -31,7 +31,8 @@ class Tile(NamedTuple):
     """Whether the next kernel of a chain may start only once the previous one has ended."""
     prefetches: bool = False
     """Whether a product first asks L2 for all of its weights."""
-    ahead: int = 0
+    unrolls: bool = False
+    """Whether one row's loop over narrow weights takes two steps a turn."""
     by_descriptor: bool = False
     """Whether the copy engine loads the rows that narrow weights multiply."""
 

@@ -53,7 +53,7 @@ def entries_of(options: Namespace) -> list[Entry]:
 
 def trials_of(entry: Entry, base: Workload, options: Namespace, is_split: bool = False) -> list[Trial]:
     """Batch 1 is first, since a process compiles only its first shape as a fixed one."""
-    prompts = (8, 24) if options.tiny else (128, 512, 2048)
+    prompts = (8, 24) if options.tiny else (128, 512, 1024, 2048)
     workloads = {
         "single": [base],
         "prefill": [replace(base, prompt=prompt, tokens=1) for prompt in prompts],

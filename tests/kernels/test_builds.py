@@ -66,9 +66,7 @@ def test_tall_products_use_hoppers_instructions(pytestconfig):
         assert bool(each["UTMALDG"] and each["UTMASTG"]) == (each["kernel"] == "fxinject_linear_persistent")
 
 
-@pytest.mark.parametrize(
-    "case", ["T4 float16 int4", "A100 bfloat16 fp8", "H100 bfloat16 int8 int4"]
-)
+@pytest.mark.parametrize("case", ["T4 float16 int4", "A100 bfloat16 fp8", "H100 bfloat16 int8 int4"])
 def test_kernels_of_narrow_weights_build(case, pytestconfig):
     built, card = (
         run_program(pytestconfig, "build_narrow_for_card", *case.split()),

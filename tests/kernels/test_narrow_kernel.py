@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fxinject.quantising import narrowed
-from fxinject.triton_kernels import experts, experts_kernel, linear, linear_kernel, widen_kernel
+from fxinject.triton_kernels import experts, experts_kernel, linear, linear_kernel, runner, widen_kernel
 from fxinject.triton_kernels.linear_routes import Route
 from fxinject.triton_kernels.tiles import Tile
 from fxinject.triton_kernels.widen import widened
@@ -137,8 +137,19 @@ def test_bytes_of_any_layout_with_one_scale(height):
 
 
 @each_kind
-@pytest.mark.parametrize("shape", [(1, 3, 2, 160, 40), (5, 3, 2, 64, 136), (70, 2, 2, 32, 32)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 3, 2, 40, 16), (5, 3, 2, 64, 136), (70, 2, 2, 32, 32)], ids=str)
 def test_experts_match_reference(kind, dtype, shape):
+    check_experts(kind, dtype, shape)
+
+
+@needs_gpu
+@in_bfloat16
+@pytest.mark.parametrize("tokens", [1, 16, 300])
+def test_experts_of_full_size(kind, tokens):
+    check_experts(kind, torch.bfloat16, (tokens, 8, 2, 2048, 768))
+
+
+def check_experts(kind, dtype, shape):
     arguments = list(gated(*shape, dtype, transposed=shape[0] == 5))
     arguments[1] = (
         arguments[1].index_fill(1, torch.tensor([0], device=DEVICE), 9) if shape[0] == 5 else arguments[1]
@@ -155,12 +166,14 @@ def test_experts_match_reference(kind, dtype, shape):
 
 @needs_gpu
 @in_bfloat16
-@pytest.mark.parametrize("height", [1, 2, 16, 40, 128, 300, 600, 2100])
-@pytest.mark.parametrize(("width", "depth"), [(4096, 14336), (6144, 4096), (50257, 768)])
-def test_full_sizes(kind, height, width, depth):
-    check_linear(
-        kind, torch.randn(height, depth, device=DEVICE, dtype=torch.bfloat16), [matrix(width, depth)]
-    )
+@pytest.mark.parametrize("height", [1, 3, 40, 128, 300, 512, 1100])
+@pytest.mark.parametrize(("width", "depth"), [(4096, 14336), (14336, 4096), (50257, 768)])
+def test_full_sizes(kind, height, width, depth, monkeypatch):
+    """Only full cards show a race between a product and the next step's weights."""
+    monkeypatch.setattr(runner, "start_family_builds", lambda *_: [])
+    x, count = torch.randn(height, depth, device=DEVICE, dtype=torch.bfloat16), 1 + (width == 14336)
+    weights = [matrix(width, depth) for _ in range(count)]
+    check_linear(kind, x, weights, [], [], "x0 * x1" * (count - 1), x.dtype, [], "", False, False)
 
 
 @needs_gpu
