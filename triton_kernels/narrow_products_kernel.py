@@ -125,9 +125,9 @@ def narrow_products(
     row_scales = load_row_scales(scales[0], columns, FORMAT), load_row_scales(scales[-1], columns, FORMAT)
     if FORMAT.kind == "lossless":
         escapes = load_all_escapes(scales, first_column, width, FORMAT, TILE)
-    own_rows, bounds = rows, (height, DEPTH)
-    if TILE.rows > 16 and DEPTH % TILE.step == 0:  # Masks would take a quarter of the loop.
-        own_rows, bounds = tl.minimum(rows, height - 1), ()
+    # Masks would take a quarter of the loop.
+    UNMASKED: tl.constexpr = TILE.rows > 16 and DEPTH % TILE.step == 0
+    own_rows = tl.minimum(rows, height - 1) if UNMASKED else rows
     sums = tl.zeros(
         (TILE.slices, TILE.columns, TILE.rows) if TILE.slices > 1 else (TILE.columns, TILE.rows), tl.float32
     )
@@ -136,7 +136,7 @@ def narrow_products(
         if x_blocks is not None:
             right = x_blocks.load([first_row, start])
         else:
-            right = load(x, _index(own_rows, start, TILE), bounds)
+            right = load(x, _index(own_rows, start, TILE), () if UNMASKED else (height, DEPTH))
         right = tl.permute(right, (0, 2, 1)) if TILE.slices > 1 else tl.trans(right)
         left = _weight_step(weights[0], scales[0], (first_column, start), width, DEPTH, FORMAT, TILE)
         sums = dot(left, right, sums, PRECISION)
