@@ -18,7 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from . import hollow_models
 from .hollow import Held, Waiting, changing, held_by, hollow_out, is_matrix_weight, stop_waiting, values_of
-from .passes.narrowing import LEAST_SIDE, Form, Narrowing, format_for_tables
+from .passes.narrowing import LEAST_SIDE, Form, Narrowing, format_for_tied_tables
 from .quantising import narrowed
 from .torch_internals import as_fake, writes_to
 from .triton_kernels.widen import widen
@@ -99,7 +99,7 @@ def _whole(weight: Tensor) -> Tensor:
 
 
 def _is_in_format(narrow: Narrow, kind: str | None) -> bool:
-    return kind is not None and narrow.form.kind in (kind, format_for_tables(kind))
+    return narrow.form.kind == (format_for_tied_tables(kind) if kind and narrow.form.may_be_tied else kind)
 
 
 def narrowing_for(kind: str, inputs: Sequence[Any], part_of: Callable[[Tensor], Tensor]) -> Narrowing:

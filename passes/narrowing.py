@@ -37,14 +37,16 @@ LEAST_SIDE = 32
 _MANY_ROWS = 16384
 
 
-def format_for_tables(kind: str) -> str:
-    return kind
+def format_for_tied_tables(kind: str) -> str:
+    """As a head, a tied table loses the most: in int4, GPT-2's makes its perplexity twenty times as high."""
+    return kind if kind == "lossless" else "int8"
 
 
 class Form(NamedTuple):
     kind: str
     is_transposed: bool
     """Whether the weight is stored [depth, width]. Its codes never are."""
+    may_be_tied: bool = False
 
     def described(self) -> str:
         return self.kind + " of its transpose" * self.is_transposed
@@ -103,6 +105,9 @@ class Narrowing:
 
     def _choose(self, graph: Graph, placeholders: list[Node], note: Note, fits: Fits) -> None:
         takers, choosing = set(products(graph)), routers(graph)
+        groups = [{*map(_base_of, weights_of(each))} for each in takers]
+        multiplied = set().union(*groups)
+        heads = {sizes for place, sizes in self.matrices.items() if placeholders[place] in multiplied}
         chosen: dict[Node, Form] = {}
 
         def leave(weight: Node, reason: object) -> None:
@@ -111,7 +116,7 @@ class Narrowing:
         for place in self.matrices:
             if place not in self.forms and (weight := placeholders[place]).users:
                 try:
-                    form = self._form_for(place, weight, takers, choosing)
+                    form = self._form_for(place, weight, takers, choosing, heads)
                     if not fits(place, form):
                         raise NearMiss("its values span more exponents than 'lossless' has room for")
                     chosen[weight] = form
@@ -119,7 +124,6 @@ class Narrowing:
                     leave(weight, miss)
         # An operator takes codes for all of its weights or for none.
         given = {placeholders[place] for place in self.forms}
-        groups = [{*map(_base_of, weights_of(each))} for each in takers]
         while mixed := {
             x for group in groups if group - given - chosen.keys() for x in group & chosen.keys()
         }:
@@ -128,10 +132,14 @@ class Narrowing:
                 leave(weight, "another weight of the same gate or experts does")
         self.forms |= {place: chosen[node] for place, node in enumerate(placeholders) if node in chosen}
 
-    def _form_for(self, place: int, weight: Node, takers: set[Node], choosing: set[Node]) -> Form:
+    def _form_for(
+        self, place: int, weight: Node, takers: set[Node], choosing: set[Node], heads: set[tuple[int, ...]]
+    ) -> Form:
         reads = list(_reads(weight))
         others = [read for read in reads if not (calls(read[0], EMBEDDING) and source(read[0]) is weight)]
-        kind = self.kind if len(others) == len(reads) else format_for_tables(self.kind)
+        # An encoder's graph has no head, so there any table may yet turn out to be one.
+        may_be_tied = len(others) < len(reads) and (bool(others) or self.matrices[place] not in heads)
+        kind = format_for_tied_tables(self.kind) if may_be_tied else self.kind
         if is_pinned(weight):
             raise NearMiss("the graph writes to it, or reads its raw memory")
         if any(reader in choosing for reader, _ in reads):
@@ -156,4 +164,4 @@ class Narrowing:
             raise NearMiss("it is read both as it is and transposed")
         if place in self.read_whole:
             raise NearMiss("an earlier graph reads it whole")
-        return Form(kind, *ways)
+        return Form(kind, ways.pop(), may_be_tied)

@@ -130,6 +130,19 @@ def test_init_inference(dtype):
 # Options.
 
 
+@pytest.mark.parametrize(
+    ("family", "tied", "table"), [("llama", True, "int8"), ("llama", False, "int4"), ("t5", True, "int8")]
+)
+def test_a_tied_table_keeps_eight_bits(family, tied, table):
+    model = build(family, vocab_size=16384, tie_word_embeddings=tied)
+    generate(narrow(model, "int4"), **padded_batch())
+    assert form_of(model.get_input_embeddings().weight).kind == table
+    assert form_of(model.get_output_embeddings().weight).kind == table
+    narrow(model, "int4")
+    with pytest.raises(ValueError, match="only as int4"):
+        narrow(model, "int8")
+
+
 def test_the_option():
     assert fxinject.Options(weights="FP8") == fxinject.Options(weights="fp8")
     for wrong in ("int3", torch.int8, True, ""):
