@@ -8,6 +8,7 @@ import contextvars
 import dataclasses
 import functools
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
@@ -20,13 +21,14 @@ from . import hollow_models
 from .hollow import Held, Waiting, changing, held_by, hollow_out, is_matrix_weight, stop_waiting, values_of
 from .passes.narrowing import LEAST_SIDE, Form, Narrowing, format_for_tied_tables
 from .quantising import narrowed
-from .torch_internals import as_fake, writes_to
+from .torch_internals import as_fake
 from .triton_kernels.widen import widen
 
 _LOCK = threading.RLock()
 _IS_IN_CALL = contextvars.ContextVar("is_in_call", default=False)
 _READ_WHOLE = WeakIdKeyDictionary()
 """The weights that a graph takes whole, and that later graphs therefore leave so."""
+_SHARED = WeakIdKeyDictionary()
 
 
 @dataclasses.dataclass
@@ -99,7 +101,7 @@ def _whole(weight: Tensor) -> Tensor:
 
 
 def _is_in_format(narrow: Narrow, kind: str | None) -> bool:
-    return narrow.form.kind == (format_for_tied_tables(kind) if kind and narrow.form.may_be_tied else kind)
+    return narrow.form.kind == (format_for_tied_tables(kind) if kind and narrow.form.is_tied else kind)
 
 
 def narrowing_for(kind: str, inputs: Sequence[Any], part_of: Callable[[Tensor], Tensor]) -> Narrowing:
@@ -110,7 +112,8 @@ def narrowing_for(kind: str, inputs: Sequence[Any], part_of: Callable[[Tensor], 
     forms = {place: each.form for place, each in held.items() if each and _is_in_format(each, kind)}
     read_whole = [place for place, each in parts.items() if each in _READ_WHOLE]
     shapes = {place: tuple(each.shape) for place, each in weights.items()}
-    return Narrowing(kind, len(inputs), shapes, read_whole, forms)
+    shared = [place for place, each in weights.items() if each in _SHARED]
+    return Narrowing(kind, len(inputs), shapes, read_whole, shared, forms)
 
 
 def narrow_inputs(narrowing: Narrowing, inputs: Iterable[Any]) -> list[Any]:
@@ -123,6 +126,8 @@ def narrow_inputs(narrowing: Narrowing, inputs: Iterable[Any]) -> list[Any]:
             taken.append(narrow.codes)
             scales.append(narrow.scales)
         elif place in matrices:
+            if place in narrowing.written and (narrow := held_by(each, Narrow)):
+                _refuse(narrow)
             _READ_WHOLE[each] = True
             taken.append(_whole(each))
         else:
@@ -149,12 +154,14 @@ def on_whole_weights(function: Callable[..., Any], inputs: Sequence[Any]) -> Cal
         for place in places:
             given[place] = whole = _whole(inputs[place])
             if narrow := held_by(inputs[place], Narrow):
-                copies.append((whole, writes_to(whole), narrow))
+                copies.append((whole, inputs[place], narrow))
                 if inputs[place].requires_grad:
                     whole.requires_grad_().register_hook(lambda _, narrow=narrow: _refuse(narrow))
         results = function(*given)
-        for whole, writes, narrow in copies:
-            if writes_to(whole) != writes:
+        for whole, weight, narrow in copies:  # A write through `.data` shows in nothing but the values.
+            before = _whole(weight)
+            is_alike = (whole.shape, whole.dtype, whole.device) == (before.shape, before.dtype, before.device)
+            if not (is_alike and torch.allclose(whole, before, rtol=0, atol=0, equal_nan=True)):
                 _refuse(narrow)
         return results
 
@@ -194,5 +201,7 @@ def _prepare(layer: Module) -> bool:
 
 def prepare_model(model: Module, backend: Any) -> None:
     """`backend` compiles the layers that are called alone."""
+    holders = Counter(each for layer in model.modules() for each in layer.parameters(recurse=False))
+    _SHARED.update({each: True for each, count in holders.items() if count > 1})
     hollow_models.guard(model, _may_become_narrow)
     hollow_models.compile_when_called_alone(model, backend, threading.RLock(), _prepare)

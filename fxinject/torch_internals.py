@@ -256,11 +256,6 @@ def storage_key(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def writes_to(tensor: Tensor) -> int:
-    """How often it has been changed in place. Inference tensors keep no count."""
-    return 0 if tensor.is_inference() else tensor._version
-
-
 def is_fake(tensor: Any) -> bool:
     return isinstance(tensor, FakeTensor)
 

@@ -6,7 +6,6 @@ right for any reader, and which `codes.py` folds into those that can read codes.
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,11 +41,12 @@ def format_for_tied_tables(kind: str) -> str:
     return kind if kind == "lossless" else "int8"
 
 
-class Form(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Form:
     kind: str
     is_transposed: bool
     """Whether the weight is stored [depth, width]. Its codes never are."""
-    may_be_tied: bool = False
+    is_tied: bool = dataclasses.field(default=False, compare=False)
 
     def described(self) -> str:
         return self.kind + " of its transpose" * self.is_transposed
@@ -84,12 +84,17 @@ class Narrowing:
     """The shapes of the weights that are matrices or stacks, by place, before any split over ranks."""
     read_whole: list[int]
     """Those that an earlier graph has left whole."""
+    shared: list[int]
+    """Those that several layers hold. One graph may read a tied table only as a table, or only as a head."""
     forms: dict[int, Form]
     """Those that are narrow. The pass adds to them."""
+    written: list[int] = dataclasses.field(default_factory=list)
+    """Those that the graph may write to. The pass finds them."""
 
     def __call__(self, graph: Graph, note: Note, fits: Fits) -> None:
         placeholders = list(graph.find_nodes(op="placeholder"))
         self._choose(graph, placeholders, note, fits)
+        self.written = [place for place in self.matrices if is_pinned(placeholders[place])]
         last, first = placeholders[self.count - 1], just_after(placeholders[-1])
         for place, form in sorted(self.forms.items()):
             if is_pinned(codes := placeholders[place]):
@@ -106,8 +111,6 @@ class Narrowing:
     def _choose(self, graph: Graph, placeholders: list[Node], note: Note, fits: Fits) -> None:
         takers, choosing = set(products(graph)), routers(graph)
         groups = [{*map(_base_of, weights_of(each))} for each in takers]
-        multiplied = set().union(*groups)
-        heads = {sizes for place, sizes in self.matrices.items() if placeholders[place] in multiplied}
         chosen: dict[Node, Form] = {}
 
         def leave(weight: Node, reason: object) -> None:
@@ -116,7 +119,7 @@ class Narrowing:
         for place in self.matrices:
             if place not in self.forms and (weight := placeholders[place]).users:
                 try:
-                    form = self._form_for(place, weight, takers, choosing, heads)
+                    form = self._form_for(place, weight, takers, choosing)
                     if not fits(place, form):
                         raise NearMiss("its values span more exponents than 'lossless' has room for")
                     chosen[weight] = form
@@ -132,14 +135,11 @@ class Narrowing:
                 leave(weight, "another weight of the same gate or experts does")
         self.forms |= {place: chosen[node] for place, node in enumerate(placeholders) if node in chosen}
 
-    def _form_for(
-        self, place: int, weight: Node, takers: set[Node], choosing: set[Node], heads: set[tuple[int, ...]]
-    ) -> Form:
+    def _form_for(self, place: int, weight: Node, takers: set[Node], choosing: set[Node]) -> Form:
         reads = list(_reads(weight))
         others = [read for read in reads if not (calls(read[0], EMBEDDING) and source(read[0]) is weight)]
-        # An encoder's graph has no head, so there any table may yet turn out to be one.
-        may_be_tied = len(others) < len(reads) and (bool(others) or self.matrices[place] not in heads)
-        kind = format_for_tied_tables(self.kind) if may_be_tied else self.kind
+        is_tied = place in self.shared or 0 < len(others) < len(reads)
+        kind = format_for_tied_tables(self.kind) if is_tied else self.kind
         if is_pinned(weight):
             raise NearMiss("the graph writes to it, or reads its raw memory")
         if any(reader in choosing for reader, _ in reads):
@@ -164,4 +164,4 @@ class Narrowing:
             raise NearMiss("it is read both as it is and transposed")
         if place in self.read_whole:
             raise NearMiss("an earlier graph reads it whole")
-        return Form(kind, ways.pop(), may_be_tied)
+        return Form(kind, ways.pop(), is_tied)

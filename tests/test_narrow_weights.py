@@ -143,6 +143,14 @@ def test_a_tied_table_keeps_eight_bits(family, tied, table):
         narrow(model, "int8")
 
 
+def test_a_tied_table_that_is_first_met_as_a_head_keeps_eight_bits():
+    model = build("llama", tie_word_embeddings=True)
+    fast, table = narrow(model, "int4"), model.get_input_embeddings()
+    with torch.no_grad():
+        fast(inputs_embeds=table(padded_batch()["input_ids"]))
+    assert form_of(table.weight).kind == "int8"
+
+
 def test_the_option():
     assert fxinject.Options(weights="FP8") == fxinject.Options(weights="fp8")
     for wrong in ("int3", torch.int8, True, ""):
@@ -222,8 +230,11 @@ def test_any_later_graph_is_right_and_none_writes_in_vain():
         for function in functions:
             result = narrow(with_own_frame(function))(weight, x)
             torch.testing.assert_close(result, function(values, x), **CLOSE)
-        with pytest.raises(RuntimeError, match=HOLLOW):
-            narrow(lambda w: w.mul_(2))(weight)
+        doubled = narrow(lambda w: F.layer_norm(w.detach().mul_(2), (64,)))
+        doubled(mlp()[1].weight)
+        for write in (narrow(lambda w: w.mul_(2)), narrow(lambda w: w.data.mul_(2)), doubled):
+            with pytest.raises(RuntimeError, match=HOLLOW):
+                write(weight)
     unfused = narrow(lambda w, x: F.dropout(F.linear(x, w)))
     with pytest.raises(RuntimeError, match=HOLLOW):
         unfused(weight, x).sum().backward()

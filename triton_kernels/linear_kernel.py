@@ -165,7 +165,9 @@ def _plan_launches(
     if product.scales and route and route.tile:
         tile = route.tile
     else:
-        tile = linear_tile(plan.card, *product.shape, weights[0], product.is_gated, bool(prologue))
+        # A tile of one row would load its weights before the kernel that widens them has ended.
+        height = max(product.shape[0], 2) if scales else product.shape[0]
+        tile = linear_tile(plan.card, height, product.shape[1], weights[0], product.is_gated, bool(prologue))
 
     kept, norm = [], Norm(norm_operands, prologue, centred and bool(prologue))
     if prologue and (tile.rows > 1 or (route and not product.scales)):

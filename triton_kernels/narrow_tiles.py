@@ -119,7 +119,8 @@ def _many_rows_route(plan: Plan, kind: str, product: Product) -> Route:
         2 * height * product.depth * sum(widths) * (1 + product.is_gated),
     )
     splits = _splits(product, blocks, (3 if height == 128 else 2) * card.processors)
-    if not (product.x.allows_descriptor and plan.affords_descriptors(operations)):
+    # After a norm, the rows are dense ones of half precision.
+    if not (product.x.allows_descriptor and product.depth % 8 == 0 and plan.affords_descriptors(operations)):
         if product.is_gated:
             tile = Tile(128, 128, 128, 8, 4) if kind == "int4" else Tile(128, 64, 64, 4, 4)
         return Route("pointers", tile, splits)

@@ -7,7 +7,9 @@ from hypothesis import strategies as st
 
 from fxinject.quantising import narrowed
 from fxinject.triton_kernels import experts, experts_kernel, linear, linear_kernel, runner, widen_kernel
+from fxinject.triton_kernels.card import KNOWN_CARDS
 from fxinject.triton_kernels.linear_routes import Route
+from fxinject.triton_kernels.plan import Plan, Slot
 from fxinject.triton_kernels.tiles import Tile
 from fxinject.triton_kernels.widen import widened
 from tests.kernels.strategies import sizes, tensors
@@ -134,6 +136,28 @@ def test_bytes_of_any_layout_with_one_scale(height):
     scales = torch.full((1, 1), 0.01, device=DEVICE, dtype=torch.float16).expand(9, 1)
     for each in (codes.T[:9, :80], codes[1:10, 1:81]):
         check_narrow_linear(x, [each], [scales])
+
+
+def planned(x, codes, wide, prologue=""):
+    slots = [
+        Slot(place, tuple(each.shape), each.stride(), each.dtype) for place, each in enumerate((x, *codes))
+    ]
+    plan = Plan(KNOWN_CARDS["H100"], slots, chained=True)
+    settings = (), "", wide, prologue, False, False, wide, "ieee", None
+    linear_kernel.plan_linear(plan, slots[:1], slots[1:2], [], [], [], slots[2:], *settings)
+    return dict(zip(plan.launches[-1].kernel.arg_names, plan.launches[-1].arguments, strict=True))
+
+
+def test_no_product_loads_weights_early_that_its_own_chain_widens():
+    arguments = planned(torch.empty(1, 1022), narrowed(matrix(64, 1022), "int8"), torch.float32)
+    assert (arguments["scales"], arguments["ROWS"], arguments["IN_REGISTERS"]) == ([], 16, False)
+
+
+@pytest.mark.parametrize(("depth", "is_described"), [(100, False), (104, True)])
+def test_a_descriptor_must_suit_the_normed_rows(depth, is_described):
+    codes = narrowed(matrix(64, depth), "int8")
+    arguments = planned(torch.empty(256, depth), codes, torch.bfloat16, "x0 * rsqrt(x2 + 1e-06)")
+    assert bool(arguments["x_blocks"]) == is_described
 
 
 @each_kind

@@ -105,13 +105,12 @@ def test_lossless_serves_only_bfloat16():
 
 @pytest.mark.parametrize("kind", ["int8", "int4"])
 def test_large_and_tied_tables_are_looked_up_in_their_codes(kind):
-    def function(ids, large, tied, head):
-        found = F.embedding(ids, large) + F.embedding(ids % 50, tied)
-        return torch.cat([F.linear(found, tied), F.linear(found * 2, head)], -1)
+    def function(ids, large, tied):
+        return F.linear(F.embedding(ids, large) + F.embedding(ids % 50, tied), tied)
 
     ids = torch.tensor([[0, 16383, 9], [7, 7, 4001]], device=DEVICE, dtype=torch.int32)
-    found = run(function, ids, (16384, 32), (50, 32), (16384, 32), kind=kind, dynamic=True)
-    assert found == ("NNN", {"narrow": 2, "products": 2}, "")
+    found = run(function, ids, (16384, 32), (50, 32), kind=kind, dynamic=True)
+    assert found == ("NN", {"narrow": 1, "products": 1}, "")
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="a failed check ends the process's use of the GPU")
