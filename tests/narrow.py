@@ -10,6 +10,7 @@ import torch
 from fxinject import compiler
 from fxinject.hollow import held_by
 from fxinject.narrow_weights import Narrow
+from fxinject.parallel.shards import part_of, split_of
 from fxinject.passes.codes import products, weights_of
 from fxinject.quantising import narrowed
 from fxinject.torch_internals import arguments
@@ -33,6 +34,20 @@ def oracle(original, model):
             if form := form_of(weight):
                 own.copy_(rounded(own, form))
     return twin
+
+
+def oracle_of_parts(original, model):
+    """Each rank's part has scales of its own."""
+    with torch.no_grad():
+        for own, weight in zip(original.parameters(), model.parameters(), strict=True):
+            if not (form := form_of(part_of(weight))):
+                continue
+            ((axis, share),) = (split_of(weight) or {0: [[range(len(own))]]}).items()
+            whole = own.clone()
+            for runs in share:
+                index = torch.tensor([place for run in runs for place in run], device=own.device)
+                own.index_copy_(axis, index, rounded(whole.index_select(axis, index), form))
+    return original
 
 
 @contextlib.contextmanager

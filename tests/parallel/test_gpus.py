@@ -11,6 +11,7 @@ from torch.profiler import ProfilerActivity
 import fxinject
 from fxinject.parallel.joining import own_gpu, team_for
 from tests.models import build, generate, padded_batch
+from tests.narrow import oracle_of_parts, weights_read
 from tests.parallel.checks import EVERYTHING, generate_with_own_seed
 from tests.parallel.ranks import ENGINES, Ranks, sharded
 from tests.support import DTYPES, assert_as_accurate, needs_gpu, operators_run
@@ -93,3 +94,19 @@ def test_only_a_ranks_part_ever_reaches_its_gpu(tmp_path):
     )
     hf.LlamaForCausalLM(config).save_pretrained(tmp_path)
     on_two_ranks("one-shot and gloo", load_and_call, folder=tmp_path)
+
+
+def generate_on_narrow_parts():
+    model, original = build("llama"), build("llama")
+    fast = torch.compile(model, backend="fxinject", options={"tensor_parallel": True, "weights": "int4"})
+    with weights_read() as read:
+        result = generate(fast, **padded_batch(), **EVERYTHING)
+    expected = generate(oracle_of_parts(original, model), **padded_batch(), **EVERYTHING)
+    torch.testing.assert_close(result.logits, expected.logits, rtol=1e-4, atol=1e-4)
+    dist.destroy_process_group()
+    return read["narrow"], read["whole"]
+
+
+def test_ranks_narrow_their_parts():
+    for narrow, whole in on_two_ranks("one-shot and gloo", generate_on_narrow_parts):
+        assert narrow >= 30 and not whole

@@ -4,25 +4,11 @@ import torch
 import fxinject
 from fxinject.hollow import held_by
 from fxinject.narrow_weights import Narrow
-from fxinject.parallel.shards import part_of, split_of
+from fxinject.parallel.shards import part_of
 from tests.models import build, padded_batch
-from tests.narrow import form_of, rounded, weights_read
+from tests.narrow import form_of, oracle_of_parts, weights_read
 from tests.parallel.checks import assert_generates_as_one_process
 from tests.parallel.ranks import setting_for
-
-
-def oracle(original, model):
-    """Each rank's part has scales of its own."""
-    with torch.no_grad():
-        for own, weight in zip(original.parameters(), model.parameters(), strict=True):
-            if not (form := form_of(part_of(weight))):
-                continue
-            ((axis, share),) = (split_of(weight) or {0: [[range(len(own))]]}).items()
-            whole = own.clone()
-            for runs in share:
-                index = torch.tensor([place for run in runs for place in run], device=own.device)
-                own.index_copy_(axis, index, rounded(whole.index_select(axis, index), form))
-    return original
 
 
 @pytest.mark.parametrize("ranks", [2])
@@ -37,7 +23,7 @@ def test_each_rank_narrows_its_part(name, kind, ranks):
     fast = torch.compile(model, backend="fxinject", options=options).float()
     with weights_read() as read:
         fast.generate(**padded_batch(), max_new_tokens=3)
-    expected = oracle(original.float(), model)
+    expected = oracle_of_parts(original.float(), model)
 
     assert_generates_as_one_process(fast, expected, **padded_batch())
     assert read["narrow"] >= 12 and read["whole"] <= 2 and not read["unstable"]
@@ -52,6 +38,6 @@ def test_each_rank_narrows_its_part(name, kind, ranks):
 def test_init_inference(ranks):
     model, original = (build("opt", num_hidden_layers=1) for _ in range(2))
     engine = fxinject.init_inference(model, mp_size=2, dtype=torch.int8)
-    result, expected = engine(**padded_batch()), oracle(original, model)(**padded_batch())
+    result, expected = engine(**padded_batch()), oracle_of_parts(original, model)(**padded_batch())
     torch.testing.assert_close(result.logits, expected.logits, rtol=1e-4, atol=1e-4)
     assert form_of(part_of(model.model.decoder.layers[0].fc1.weight))
