@@ -103,7 +103,23 @@ def plan_routing(
 ) -> None:
     if weights:  # Products of half-precision numbers are exact in float32, so neither needs widening.
         how = dot_precision(weights[0].dtype), POINTERS  # cuBLAS would round the logits to half precision.
-        plan_linear(plan, inputs, weights, [], [], [], (), "", torch.float32, "", False, False, *how)
+        plan_linear(
+            plan,
+            inputs,
+            weights,
+            [],
+            [],
+            [],
+            [],
+            (),
+            "",
+            torch.float32,
+            "",
+            False,
+            False,
+            weights[0].dtype,
+            *how,
+        )
         inputs = plan.results
     (logits,) = inputs
     tokens, experts = logits.shape

@@ -136,4 +136,4 @@ def test_the_cpu_form_matches_the_reference(dtype, count, epilogue, monkeypatch)
     operands = [torch.randn(301, 24), torch.randn(24)] if epilogue else []
     layer_norm = ([x[0], x[1]], "((((x0 + (-1.0 * x1)) * rsqrt((x2 + 1e-05))) * x3) + x4)", True, True)
     arguments = (x, [*weights], [None, *biases[1:]], operands, epilogue, dtype, *layer_norm)
-    assert_kernel_matches_reference(SimpleNamespace(launch=linear.linear), linear, *arguments)
+    assert_kernel_matches_reference(SimpleNamespace(launch=linear.linear), linear, *arguments, [], None)
