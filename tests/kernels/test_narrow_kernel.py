@@ -64,11 +64,13 @@ def test_widening_is_exact(kind, dtype, shape):
     weight = narrowed(matrix(*shape, dtype=dtype), kind)
     for rows in (None, torch.tensor([2, 0, 2], device=DEVICE))[: 4 - len(shape)]:
         (result,) = widen_kernel.launch(*weight, rows, shape[-1], dtype)
-        # The interpreter rounds to bfloat16 in a way of its own, and a multiply-add rounds once.
+        # The interpreter rounds to bfloat16 in a way of its own.
         is_exact = kind == "lossless" or (DEVICE == "cuda" and kind != "int4")
         tolerance = 0 if is_exact else torch.finfo(dtype).eps
         expected = widened(*weight, shape[-1], dtype, rows)
-        torch.testing.assert_close(result, expected, rtol=tolerance, atol=tolerance / 16)
+        # The reference rounds int4's product before it adds the zero. A multiply-add does not.
+        product = torch.finfo(torch.float32).eps * expected.abs().max().item() * (kind == "int4")
+        torch.testing.assert_close(result, expected, rtol=tolerance, atol=max(tolerance / 16, product))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
