@@ -41,7 +41,7 @@ class Narrow(Held):
     def error(self) -> str:
         return (
             f"fxinject: this weight is now held only as {self.form.kind}, so it has no gradients, and only"
-            " a graph compiled with that 'weights' option or its own layer's call can use it. To read,"
+            " a graph compiled with the same 'weights' option or its own layer's call can use it. To read,"
             " change, copy, train or save weights, do so before the first compiled call, or load the"
             " checkpoint again."
         )
