@@ -572,10 +572,10 @@ class CompileCall(NamedTuple):
         self.wrapper.compiler_fn, self.wrapper.kwargs = backend, {}
         callback = self.context.callback
         callback._torchdynamo_orig_backend = _within(callback._torchdynamo_orig_backend, around_compiling)
-        self.context.enter_exit_hooks.append(lambda: after_each_call)
+        self.around_each_call(lambda: after_each_call)
         if self.context.fullgraph and hasattr(eval_frame, "set_eval_frame_override"):
-            self.context.enter_exit_hooks.append(lambda: _compile_inner_frames_again)
-        self.context.enter_exit_hooks.append(lambda: raise_kept_interrupt)
+            self.around_each_call(lambda: _compile_inner_frames_again)
+        self.around_each_call(lambda: raise_kept_interrupt)
 
 
 def intercept_compile(handle: Callable[[CompileCall, Any, Callable[[Any], Any]], Any]) -> None:

@@ -14,6 +14,7 @@ from .builder import Builder, just_after, replace
 from .cleanup import erase_if_dead
 from .nodes import (
     CAST,
+    EMBEDDING,
     KERNEL_DTYPES,
     PERMUTE,
     SLICE,
@@ -29,8 +30,6 @@ from .nodes import (
     source,
     value,
 )
-
-EMBEDDING = aten.embedding.default
 
 
 class View(NamedTuple):

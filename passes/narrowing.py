@@ -14,9 +14,10 @@ from torch.fx import Graph, Node
 from ..quantising import empty_narrow
 from ..triton_kernels.widen import widen
 from .builder import just_after
-from .codes import EMBEDDING, products, view_of, weights_of
+from .codes import products, view_of, weights_of
 from .nodes import (
     CAST,
+    EMBEDDING,
     KERNEL_DTYPES,
     VIEWS,
     NearMiss,

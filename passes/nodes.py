@@ -26,6 +26,7 @@ FULL = aten.full.default
 MATMUL = aten.matmul.default
 LINEAR = aten.linear.default
 SOFTMAX = aten.softmax.int
+EMBEDDING = aten.embedding.default
 VIEWS = (RESHAPE, PERMUTE, SLICE, EXPAND)
 
 KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)

@@ -22,6 +22,7 @@ from .collectives import fix_order, gathered, merge_sums, selected, summed
 from .elementwise import is_elementwise
 from .nodes import (
     CAT,
+    EMBEDDING,
     EXPAND,
     LINEAR,
     MATMUL,
@@ -41,7 +42,7 @@ from .nodes import (
     value,
 )
 from .routing import routers
-from .split_plan import EMBEDDING, Planner, input_behind
+from .split_plan import Planner, input_behind
 from .split_rules import (
     SUMS,
     experts_needs,

@@ -15,7 +15,7 @@ from ..torch_internals import arguments
 from ..triton_kernels.experts import experts
 from . import splits
 from .builder import matching_runs
-from .nodes import CAST, RESHAPE, VIEWS, NearMiss, aten, calls, inputs, rank, same, shape, source
+from .nodes import CAST, EMBEDDING, RESHAPE, VIEWS, NearMiss, calls, inputs, rank, same, shape, source
 from .split_rules import (
     experts_needs,
     has_rule,
@@ -27,7 +27,6 @@ from .split_rules import (
 )
 from .splits import Share, Split, fixed
 
-EMBEDDING = aten.embedding.default
 _ALIGNMENT = 16
 """Kernels load whole vectors only from rows of such a multiple."""
 _MANY_ROWS = 8192

@@ -19,6 +19,9 @@ class Card:
         """As far as Triton is concerned: it emits no tensor-core instructions below sm_80."""
         return self.capability >= 80
 
+    def has_half_cores_for(self, dtype: torch.dtype) -> bool:
+        return self.has_tensor_cores and dtype.itemsize == 2
+
     @property
     def is_hopper(self) -> bool:
         """Later cards take tensor descriptors too, but no other card's tiles have been measured."""

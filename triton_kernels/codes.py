@@ -32,7 +32,7 @@ class Format(Constants):
     @classmethod
     def of(cls, card: Card, codes: Slot, scales: Slot, wide: torch.dtype) -> "Format":
         kind = format_of(codes, scales)
-        on_tensor_cores = wide.itemsize == 2 and card.has_tensor_cores
+        on_tensor_cores = card.has_half_cores_for(wide)
         in_pairs = (on_tensor_cores or wide == torch.float16) and not INTERPRETED
         return cls(
             kind,

@@ -71,13 +71,9 @@ def _fitted(tile: Tile, card: Card, kind: str, gated: bool) -> Tile:
     return fitted(tile, card, shared_bytes)
 
 
-def _is_on_tensor_cores(card: Card, wide: torch.dtype) -> bool:
-    return card.has_tensor_cores and wide.itemsize == 2
-
-
 def expert_tile(card: Card, kind: str, load: float, depth: int, gated: bool, wide: torch.dtype) -> Tile:
     """`load` is the pairs that an average expert gets."""
-    if not _is_on_tensor_cores(card, wide):
+    if not card.has_half_cores_for(wide):
         return Tile(16, 32, 128, warps=2, stages=2)
     if load <= FEW_ROWS:
         tile = Tile(16, 64, 256 if depth > 1024 and card.is_hopper else 128, warps=4, stages=3)
@@ -142,7 +138,7 @@ def narrow_route(plan: Plan, product: Product, normed: bool) -> Route | None:
     kind = format_of(product.weights[0], product.scales[0])
     if height == 1 and all(map(has_words, product.weights)):
         return Route("pointers", one_row_tile(kind, width, product.depth, product.is_gated, normed))
-    if not _is_on_tensor_cores(card, product.wide) or height > (_MOST_ROWS[kind] if card.is_hopper else 128):
+    if not card.has_half_cores_for(product.wide) or height > (_MOST_ROWS[kind] if card.is_hopper else 128):
         return None
     route = (
         _few_rows_route(card, kind, product) if height <= FEW_ROWS else _many_rows_route(plan, kind, product)
